@@ -57,13 +57,15 @@ class Manifest:
             body = None
         if not isinstance(body, dict):
             raise DamagedCheckpoint(folder, f"{MANIFEST} is cut short or garbled")
-        version = body.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        version, digest = body.get("format_version"), body.pop("sha256", None)
+        # A later format may digest otherwise, so a mismatch proves nothing. A match with a known number does.
+        was_known = any(digest == _digest(body | {"format_version": n}) for n in range(1, FORMAT_VERSION + 1))
+        if isinstance(version, int) and version > FORMAT_VERSION and not was_known:
             raise JaxMoaiError(
                 f"The checkpoint {folder} has format version {version}, and this jaxmoai reads up to "
                 f"{FORMAT_VERSION}. Upgrade jaxmoai."
             )
-        if body.pop("sha256", None) != _digest(body):
+        if digest != _digest(body):
             raise DamagedCheckpoint(folder, f"{MANIFEST} does not match its digest")
         return cls(
             {path: Leaf(**leaf) for path, leaf in body["leaves"].items()},

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmoai import JaxMoaiError
 from jaxmoai.checkpoint import DamagedCheckpoint, PendingSave, SaveFailed, restore_state, save_state, write
+from jaxmoai.checkpoint.manifest import Manifest
 from jaxmoai.lowering.storage import Place, Storage
 
 RANDOM = np.random.default_rng(0)
@@ -127,11 +128,26 @@ def test_another_model_or_optimizer_is_refused_by_leaf(leaves, message, saved):
     assert not isinstance(refusal.value, DamagedCheckpoint)
 
 
-def test_a_newer_format_is_refused_not_called_damaged(saved, tmp_path):
-    manifest = shutil.copytree(saved, tmp_path / "copy") / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 2}))
-    with pytest.raises(JaxMoaiError, match="format version 2.*Upgrade"):
-        restore_state(lay_out(1)[1], manifest.parent)
+@pytest.mark.parametrize("changes", [{}, {"sha256": "of another kind"}, {"sha256": None, "leaves": []}])
+def test_a_newer_format_is_refused_not_called_damaged(changes, saved, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxmoai.checkpoint.manifest.FORMAT_VERSION", 3)
+        Manifest.read(saved).write(tmp_path)
+    manifest = tmp_path / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | changes))
+    with pytest.raises(JaxMoaiError, match="format version 3.*Upgrade") as refusal:
+        restore_state(lay_out(1)[1], tmp_path)
+    assert not isinstance(refusal.value, DamagedCheckpoint)
+
+
+def test_any_flipped_bit_in_or_near_the_format_number_is_damage(saved, tmp_path):
+    written = (saved / "manifest.json").read_bytes()
+    for bit in range(8 * written.index(b"leaves")):
+        data = bytearray(written)
+        data[bit // 8] ^= 1 << bit % 8
+        (tmp_path / "manifest.json").write_bytes(data)
+        with pytest.raises(DamagedCheckpoint):
+            Manifest.read(tmp_path)
 
 
 def test_a_save_replaces_only_a_checkpoint(saved, tmp_path):
