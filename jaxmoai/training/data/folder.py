@@ -1,9 +1,10 @@
 """A folder of tokenized shards, with the manifest that is written once they are all there."""
 
 import contextlib
+import fcntl
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from jaxmoai.training.data.sources import LOCK_FILE, MANIFEST_FILE
 from jaxmoai.training.data.token_file import FORMAT, Header
 
 _SHARD_NAME = re.compile(r"[0-9a-f]{32}\.(tokens|partial)")
+_READERS_FILE = "readers.lock"
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,9 @@ class Manifest:
         return parts
 
     def write(self) -> None:
-        """Shards that it does not list, which are of files that have since changed, are deleted."""
         shards = [{"name": name, **asdict(header)} for name, header in self.shards.items()]
         content = {"format": FORMAT, "tokenizer": self.tokenizer, "stamp": self.stamp, "shards": shards}
         write_json(self.folder / MANIFEST_FILE, content)
-        for path in self.folder.iterdir():
-            if _SHARD_NAME.fullmatch(path.name) and path.with_suffix(".tokens").name not in self.shards:
-                path.unlink(missing_ok=True)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -83,3 +81,25 @@ def locked(folder: Path) -> Iterator[None]:
     with (folder / LOCK_FILE).open("ab") as file:
         wait_for_lock(file)
         yield
+
+
+@contextlib.contextmanager
+def reading(folder: Path, shards: Container[str]) -> Iterator[None]:
+    """No shard is deleted while any process is inside. One that finds itself alone first keeps only its `shards`."""
+    with contextlib.ExitStack() as stack:
+        # A cache may be read-only, and some file systems have no locks. Nothing is deleted there.
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context((folder / _READERS_FILE).open("a+b"))
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                prune(folder, shards)
+            fcntl.flock(file, fcntl.LOCK_SH)
+        yield
+
+
+def prune(folder: Path, shards: Container[str]) -> None:
+    """Deletes all other shards, which are of files that have since changed."""
+    for path in folder.iterdir():
+        if _SHARD_NAME.fullmatch(path.name) and path.with_suffix(".tokens").name not in shards:
+            path.unlink(missing_ok=True)

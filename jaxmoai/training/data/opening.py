@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from jaxmoai.atomic import replacing
 from jaxmoai.errors import JaxMoaiError
 from jaxmoai.training.data.corpus import Corpus, Part
 from jaxmoai.training.data.disk import cache_folder, digest
-from jaxmoai.training.data.folder import Manifest, locked
+from jaxmoai.training.data.folder import Manifest, locked, reading
 from jaxmoai.training.data.megatron import megatron_part
 from jaxmoai.training.data.sources import MANIFEST_FILE, MEGATRON_SUFFIX, find_files, is_tokenized
 from jaxmoai.training.data.tokenizer import TOKENIZER_FILE, Tokenizer
@@ -33,21 +34,14 @@ def open_corpus(
         progress: Called with the bytes read and the bytes in all, only while the cache is being built.
     """
     cache = Path(cache_dir or cache_folder("tokens"))
-    found: list[Manifest | Part] = []
-    try:
-        for tokenized, files in itertools.groupby(find_files(paths) or [_default_text(cache)], is_tokenized):
-            if tokenized:
-                found += [_tokenized(file, tokenizer) for file in files]
-            else:
-                found.append(_cached(list(files), tokenizer, cache, progress or (lambda done, total: None)))
-    except OSError as error:
-        raise JaxMoaiError(
-            f"Cannot keep the tokenized corpus in {cache}: {error.strerror}. "
-            "Set JAXMOAI_CACHE to a folder that is writable and has room."
-        ) from None
-    parts = [part for item in found for part in (item.parts() if isinstance(item, Manifest) else [item])]
-    has_conversations = any(isinstance(item, Manifest) and item.total("conversations") for item in found)
-    return Corpus(parts, tokenizer.eos_id, has_conversations=has_conversations)
+    with contextlib.ExitStack() as held:
+        found = _found(paths, tokenizer, cache, progress or (lambda done, total: None), held)
+        parts = [part for item in found for part in (item.parts() if isinstance(item, Manifest) else [item])]
+        has_conversations = any(isinstance(item, Manifest) and item.total("conversations") for item in found)
+        corpus = Corpus(parts, tokenizer.eos_id, has_conversations=has_conversations)
+        # It opens its files only as it needs them.
+        weakref.finalize(corpus, held.pop_all().close)
+    return corpus
 
 
 def prepared_tokenizer(paths: Paths) -> str | None:
@@ -56,6 +50,24 @@ def prepared_tokenizer(paths: Paths) -> str | None:
         if file.name == MANIFEST_FILE:
             return "bytes" if Manifest.read(file.parent).tokenizer == "bytes" else str(file.with_name(TOKENIZER_FILE))
     return None
+
+
+def _found(
+    paths: Paths, tokenizer: Tokenizer, cache: Path, progress: Progress, held: contextlib.ExitStack
+) -> list[Manifest | Part]:
+    found: list[Manifest | Part] = []
+    try:
+        for tokenized, files in itertools.groupby(find_files(paths) or [_default_text(cache)], is_tokenized):
+            if tokenized:
+                found += [_tokenized(file, tokenizer) for file in files]
+            else:
+                found.append(_cached(list(files), tokenizer, cache, progress, held))
+    except OSError as error:
+        raise JaxMoaiError(
+            f"Cannot keep the tokenized corpus in {cache}: {error.strerror}. "
+            "Set JAXMOAI_CACHE to a folder that is writable and has room."
+        ) from None
+    return found
 
 
 def _tokenized(file: Path, tokenizer: Tokenizer) -> Manifest | Part:
@@ -70,12 +82,18 @@ def _tokenized(file: Path, tokenizer: Tokenizer) -> Manifest | Part:
     return manifest
 
 
-def _cached(files: list[Path], tokenizer: Tokenizer, cache: Path, progress: Progress) -> Manifest:
+def _cached(
+    files: list[Path], tokenizer: Tokenizer, cache: Path, progress: Progress, held: contextlib.ExitStack
+) -> Manifest:
     # The name leaves the stamp out, so that an edited corpus replaces its old tokens and does not add to them.
     folder = cache / digest([tokenizer.identity, tokenizer.config, [str(file.resolve()) for file in files]])
     work = Tokenizing(files, tokenizer, folder)
+    saved = None
     with contextlib.suppress(JaxMoaiError):
-        if (saved := Manifest.read(folder)).stamp == work.stamp and saved.parts():
+        saved = found if (found := Manifest.read(folder)).stamp == work.stamp else None
+    held.enter_context(reading(folder, saved.shards if saved else {path.name for path, _ in work.shards}))
+    with contextlib.suppress(JaxMoaiError):
+        if saved and saved.parts():
             return saved
     with locked(folder):
         # More processes would import the caller's script again. The tokenizer's threads still use every core.

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jaxmoai.errors import JaxMoaiError
-from jaxmoai.training.data.folder import Manifest, locked
+from jaxmoai.training.data.folder import Manifest, locked, prune
 from jaxmoai.training.data.opening import Paths
 from jaxmoai.training.data.sources import LOCK_FILE, MANIFEST_FILE, find_files, is_tokenized
 from jaxmoai.training.data.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
@@ -52,6 +52,7 @@ def prepare(
                 # Where there are no locks, another task may have saved the tokenizer that it trained.
                 tokenizer.save(out)
                 manifest.write()
+                prune(out, manifest.shards)
         return manifest
     except OSError as error:
         raise JaxMoaiError(

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import gzip
 import io
 import json
@@ -156,10 +158,24 @@ def test_the_cache_is_built_once_and_follows_edits(tmp_path):
     assert edited.read(0, 4).tolist() == byte_tokens(["acb"])
     assert edited.fingerprint != first.fingerprint
 
+    del first, edited
+    edited = open_corpus([path], BYTES, cache, lambda *_: pytest.fail("read again"))
     (shard,) = cache.glob("*/*.tokens")
     shard.write_bytes(shard.read_bytes()[:-2])
     assert open_corpus([path], BYTES, cache).fingerprint == edited.fingerprint
     assert shard.read_bytes().endswith(b"b\0\0\1")
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_an_edit_leaves_the_tokens_of_every_live_reader(has_locks, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", refuse)
+    texts = ["first", "first", "second", "third"]
+    corpora = [open_corpus([write(tmp_path / "a.jsonl", [text])], BYTES, tmp_path / "cache") for text in texts]
+    assert [each.read(0, each.token_count).tolist() for each in corpora] == [byte_tokens([text]) for text in texts]
 
 
 def test_the_fingerprint_does_not_depend_on_how_the_files_are_divided(tmp_path):
