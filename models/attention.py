@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxmoai.errors import JaxMoaiError
+from jaxmoai.models import absent_cudnn
 from jaxmoai.models.config import Config
 from jaxmoai.models.positions import RelativeBias
 
@@ -109,6 +110,8 @@ class Fused:
     causal: bool = struct.field(pytree_node=False)
 
     def attend(self, query: jax.Array, key: jax.Array, value: jax.Array, scale: float) -> jax.Array:
+        if not has_cudnn():
+            return absent_cudnn.attend(query, key, value, self.causal)
         return jax.nn.dot_product_attention(
             query, key, value, scale=scale, is_causal=self.causal, implementation="cudnn"
         )
@@ -119,7 +122,7 @@ Method = Whole | Chunked | Fused
 
 def prepare(config: Config, visibility: Visibility, query_count: int, key_count: int) -> Method:
     """Choose the method, and compute once what it needs in every layer."""
-    if config.attention in ("auto", "cudnn"):
+    if config.attention == "cudnn" or (config.attention == "auto" and has_cudnn()):
         obstacle = _cudnn_obstacle(config, visibility)
         if obstacle is None:
             return Fused(visibility.causal)
@@ -140,12 +143,10 @@ def _cudnn_obstacle(config: Config, visibility: Visibility) -> str | None:
         return "it would need the learned position bias, and its gradient, as a full matrix"
     if visibility.key_mask is not None or visibility.segments is not None:
         return "it would need attention_mask or segment_ids as a full matrix"
-    if not _has_cudnn():
-        return "JAX is not running on an NVIDIA GPU of compute capability 8.0 or later"
     return None
 
 
-def _has_cudnn() -> bool:
+def has_cudnn() -> bool:
     # Asking JAX starts its backend, which planning must not do on a machine that only plans.
     platforms = jax.config.values["jax_platforms"] or "cuda"
     if not platforms.startswith(("cuda", "gpu")) or not any(map(Path.exists, _NVIDIA_DRIVERS)):

@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+import textwrap
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
@@ -12,9 +13,13 @@ from jaxmoai.cli.flags import JOB, add_settings, entry, given_settings
 from jaxmoai.cluster import Cluster
 from jaxmoai.errors import JaxMoaiError, PlanError
 from jaxmoai.job import Job
+from jaxmoai.model import Tree
+from jaxmoai.models.attention import has_cudnn
+from jaxmoai.models.language_model import LanguageModel, build
 from jaxmoai.pages import checked_page_path, plan_page, write_page
 from jaxmoai.planner import questions
 from jaxmoai.planner.difference import difference
+from jaxmoai.planner.explain import WIDTH
 from jaxmoai.planner.pins import Pins
 from jaxmoai.planner.plan import Plan, load_plan
 from jaxmoai.planner.recipe import training_recipe
@@ -23,6 +28,7 @@ from jaxmoai.training.assembly import cluster_of, model_and_shapes, pins_of
 from jaxmoai.training.optimizer import make_optimizer
 from jaxmoai.training.settings import DEFAULT_BATCH, Settings, from_names
 from jaxmoai.training.task import token_count
+from jaxmoai.units import format_seconds
 from jaxmoai.verify import compile_report
 
 _MOST_COUNTS = 64
@@ -30,6 +36,7 @@ _SUFFIXES = {"": 0, "K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
 _MOST_TOKENS = 10**21
 # The flags that are about one plan.
 _OF_ONE_PLAN = ("json", "html", "compile", "why_not", "diff", "least_nodes")
+_wrapped = partial(textwrap.fill, width=WIDTH, break_on_hyphens=False)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +85,9 @@ def run(arguments: argparse.Namespace) -> None:
         saved, pins = keywords.pop("plan", None), Pins.read(keywords)
         if len(counts) > 1:
             outcomes = _plans_on(counts, traced, cluster, pins)
-            say("\n\n".join([questions.scaling(outcomes, tokens_per_step, arguments.tokens), *notes]))
+            largest = next(plan for plan in reversed(outcomes.values()) if isinstance(plan, Plan))
+            notes += _with_its_own_attention(model, settings, shapes, largest)
+            say("\n\n".join([questions.scaling(outcomes, tokens_per_step, arguments.tokens), *map(_wrapped, notes)]))
             return
         if arguments.least_nodes:
             saved, answer = questions.least_nodes(traced, cluster, pins)
@@ -86,13 +95,14 @@ def run(arguments: argparse.Namespace) -> None:
         plan, estimate = traced.plan(cluster, pins, saved)
         answers += [questions.time_for(plan, tokens_per_step, arguments.tokens)] if arguments.tokens else []
         answers += [questions.why_not(traced, plan, wishes)] if wishes else []
+        notes += _with_its_own_attention(model, settings, shapes, plan)
         job = Job(plan, traced.flat, traced.loss, training_recipe(estimate)) if arguments.compile else None
     answers += [difference(other, plan, (arguments.diff[0], "this plan")) for other in others]
     if page:
-        write_page(page, plan_page(plan, name, tokens_per_step))
+        write_page(page, plan_page(replace(plan, reasons=(*plan.reasons, *notes)), name, tokens_per_step))
         answers.append(f"Wrote {page}.")
     print(plan.to_json().rstrip() if arguments.json else plan.summary() if answers else plan.explain(), flush=True)
-    for text in (*answers, *notes):
+    for text in (*answers, *map(_wrapped, notes)):
         say(f"\n{text}")
     if job:
         say(f"\n{compile_report(job)}")
@@ -103,6 +113,25 @@ def _plans_on(counts: list[int], traced: Traced, cluster: Cluster, pins: Pins) -
     if not any(isinstance(outcome, Plan) for outcome in outcomes.values()):
         raise PlanError(f"None of these numbers of nodes will do. {outcomes[max(counts)]}")
     return outcomes
+
+
+def _with_its_own_attention(model: Any, settings: Settings, shapes: Tree, plan: Plan) -> list[str]:
+    """A note, if a built-in model would choose another attention on the cluster than it does on this machine."""
+    on_nvidia = plan.cluster.platform == "cuda"
+    if not isinstance(model, LanguageModel) or model.config.attention != "auto" or on_nvidia == has_cudnn():
+        return []
+    choice, name = ("cudnn", "cuDNN") if on_nvidia else ("xla", "XLA")
+    try:
+        there = Traced(build(replace(model.config, attention=choice)), make_optimizer(settings), shapes)
+        seconds = there.plan(plan.cluster, Pins(), plan)[0].forecast.seconds
+    except JaxMoaiError:
+        return []
+    text = (
+        f"On {plan.cluster.name} this model would use {name}'s attention, which it does not on this machine. The "
+        f"forecast for {plan.layout} is then {format_seconds(seconds)} a step, not "
+        f"{format_seconds(plan.forecast.seconds)}. Add --size attention={choice} to plan for it."
+    )
+    return [text] if seconds != plan.forecast.seconds else []
 
 
 def _check_flags(arguments: argparse.Namespace, given: dict[str, Any]) -> None:

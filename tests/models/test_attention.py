@@ -71,14 +71,20 @@ def test_long_sequences_make_no_full_score_matrix_forward_or_backward(name):
 
 
 @pytest.mark.parametrize(("settings", "message"), [({}, "dtype is float32"), ({"dtype": "bfloat16"}, "NVIDIA GPU")])
-def test_cudnn_is_refused_with_the_reason_where_it_cannot_run(settings, message):
-    model = preset("gpt-tiny", attention="cudnn", **settings)
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, lambda loss: loss])
+def test_cudnn_is_refused_with_the_reason_where_it_cannot_run(monkeypatch, settings, message, transform):
+    monkeypatch.setattr(attention, "has_cudnn", lambda: False)
+    model = preset("gpt-tiny", attention="cudnn", layers=1, **settings)
+    params = jax.tree.map(
+        lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(preset("gpt-tiny", layers=1).init, KEY)
+    )
+    batch = {name: np.zeros(leaf.shape, leaf.dtype) for name, leaf in model.batch(2).items()}
     with pytest.raises(JaxMoaiError, match=message):
-        jax.eval_shape(model.eval_loss, jax.eval_shape(model.init, KEY), model.batch(2))
+        transform(lambda params: jax.tree.leaves(model.eval_loss(params, batch))[0])(params)
 
 
 def test_cudnn_is_chosen_where_it_runs_unless_it_would_need_a_full_mask(monkeypatch):
-    monkeypatch.setattr(attention, "_has_cudnn", lambda: True)
+    monkeypatch.setattr(attention, "has_cudnn", lambda: True)
     config, xla = (preset("llama-tiny", dtype="bfloat16", attention=choice).config for choice in ("auto", "xla"))
     causal = attention.Visibility(causal=True)
     assert attention.prepare(config, causal, 4096, 4096) == attention.Fused(causal=True)
