@@ -15,7 +15,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 from benchmarks.published.rows import RUNS, Run, read_rows
-from benchmarks.published.stack import Habits, best_outcome
+from benchmarks.published.software import Habits
+from benchmarks.published.stack import best_outcome
 from jaxmoai.errors import JaxMoaiError
 
 

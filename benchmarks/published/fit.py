@@ -14,7 +14,8 @@ import numpy as np
 import scipy.optimize
 
 from benchmarks.published.rows import RUNS, Row, Run, read_rows
-from benchmarks.published.stack import Habits, Outcome, best_outcome
+from benchmarks.published.software import Habits
+from benchmarks.published.stack import Outcome, best_outcome
 from jaxmoai.cluster.accelerators import usual_cluster
 
 # By how ids start. Addresses would not do, since one paper's tables come from several.
@@ -25,13 +26,12 @@ PRIORS = {
     "A100 matrix rate": (250e12, 1.15),
     "H100 matrix rate": (700e12, 1.15),
     "MI250X matrix rate": (132e12, 1.25),
-    "A100 congestion": (0.25, 2.5),
-    "H100 congestion": (0.25, 2.5),
-    "MI250X congestion": (0.25, 2.5),
     "attention efficiency": (0.6, 1.3),
     "passes": (1.5, 1.5),
     "rocm_passes": (2.0, 1.5),
-    "overlap": (0.6, 1.3),
+    "weight_overlap": (0.75, 1.3),
+    "tensor_overlap": (0.5, 1.5),
+    "bucketing": (2.0, 2.0),
 }
 # One layout has varied by this much between builds. Misses far beyond it count for little.
 _NOISE = 0.1
@@ -49,21 +49,20 @@ def shipped_constants() -> Constants:
     for kind in KINDS:
         cluster = usual_cluster(kind)
         found[f"{kind} matrix rate"] = cluster.device.flops("bfloat16")
-        found[f"{kind} congestion"] = cluster.network.congestion
         found["attention efficiency"] = cluster.device.attention_efficiency
     return found
 
 
 def outcome(row: Row, constants: Constants) -> Outcome:
     run, kind = Run.of(row), row["accelerator"]
-    device, network = run.cluster.device, replace(run.cluster.network, congestion=constants[f"{kind} congestion"])
+    device = run.cluster.device
     rates = [
         replace(rate, sustained=constants[f"{kind} matrix rate"]) if rate.dtype == "bfloat16" else rate
         for rate in device.matrix_rates
     ]
     device = replace(device, matrix_rates=tuple(rates), attention_efficiency=constants["attention efficiency"])
     habits = Habits(*(constants[name] for name in Habits._fields))
-    return best_outcome(run.shape, replace(run.cluster, device=device, network=network), run.methods, habits)
+    return best_outcome(run.shape, replace(run.cluster, device=device), run.methods, habits)
 
 
 class Fitter:
@@ -103,13 +102,14 @@ def _relative_time(row: Row, constants: Constants) -> float:
 def scores(results: Sequence[tuple[Row, Outcome]]) -> tuple[float, int, float]:
     """The median error, the count of rows that are rightly said to fit or not, and the worst loss of a pick.
 
-    A pick is the layout of a group that is forecast to be fastest, among those that ran.
+    A pick is the layout of a group that is forecast to be the fastest that fits. One that did not fit loses all.
     """
     errors, groups = [], defaultdict(list)
     for row, each in results:
-        if row["status"] == "ok":
-            errors.append(abs(each.tokens_per_s / float(row["tokens_per_s"]) - 1))
-            groups[row["group"]].append((each.fits, each.tokens_per_s, float(row["tokens_per_s"])))
+        measured = float(row["tokens_per_s"] or 0)
+        groups[row["group"]].append((each.fits, each.tokens_per_s, measured))
+        if measured:
+            errors.append(abs(each.tokens_per_s / measured - 1))
     losses = [1 - max(members)[2] / max(measured for *_, measured in members) for members in groups.values()]
     return float(np.median(errors)), sum(o.fits == (row["status"] == "ok") for row, o in results), max(losses)
 

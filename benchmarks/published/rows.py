@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from benchmarks.published.software import software_of
 from benchmarks.published.stack import RECOMPUTE, Method
 from benchmarks.published.transformer import Shape
 from jaxmoai.cluster import Cluster
@@ -68,6 +69,7 @@ def _shape(row: Row) -> Shape:
         vocab=_count(row, "vocab", 50257),
         length=_count(row, "seq_len"),
         is_gated=is_gated,
+        tables=2 if is_gated and _count(row, "pipeline", 1) == 1 else 1,
         fused_attention=_flag(row, "flash_attention", True),
         dtype="float32" if "32" in _word(row, "dtype") else "bfloat16",
     )
@@ -107,6 +109,9 @@ def _methods(row: Row) -> Iterator[Method]:
     recompute = _word(row, "recompute")
     if recompute not in ("", *RECOMPUTE):
         raise JaxMoaiError(f"recompute is {recompute!r:.40}. {suggest(recompute, RECOMPUTE)}")
+    software = software_of(
+        zero, _flag(row, "flash_attention", True), splits_tokens, _word(row, "dtype") in ("", "bf16")
+    )
     usual_sizes = [n for n in _USUAL_MICRO_BATCHES if examples % n == 0]
     for size in [_count(row, "micro_batch")] if _word(row, "micro_batch") else usual_sizes:
         count = -(-examples // size)
@@ -115,7 +120,7 @@ def _methods(row: Row) -> Iterator[Method]:
         for rounds, choice in itertools.product(
             [stated_rounds] if stated_rounds else usual_rounds, [recompute] if recompute else RECOMPUTE
         ):
-            yield Method(data, tensor, stages, rounds, size, count, zero, splits_tokens, choice)
+            yield Method(data, tensor, stages, rounds, size, count, zero, splits_tokens, choice, software)
 
 
 def _word(row: Row, column: str) -> str:

@@ -30,6 +30,11 @@ def load_cluster(
     return cluster
 
 
+def given_cluster(cluster: Cluster | str | os.PathLike[str] | None) -> Cluster | None:
+    """What a `cluster` argument names. The default is left to the caller, since finding it may start JAX."""
+    return cluster if cluster is None or isinstance(cluster, Cluster) else load_cluster(cluster)
+
+
 def resized(cluster: Cluster, nodes: int | None, device_memory: str | int | None) -> Cluster:
     if nodes is not None:
         cluster = cluster.with_nodes(nodes)

@@ -67,7 +67,7 @@ def error_text(plan: "Plan") -> str:
     """It goes with every forecast of time."""
     if plan.forecast.error is None:
         return "not checked against real runs of this kind of device"
-    return f"a median of {plan.forecast.error:.0%} on published runs of this kind of device"
+    return f"a median of {plan.forecast.error:.0%} on other software's published runs on this kind of device"
 
 
 def spec_text(parameter: "Parameter") -> str:

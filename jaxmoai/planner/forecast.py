@@ -84,16 +84,13 @@ class _Passes:
 class Forecaster:
     """Forecasts the layouts that share one split."""
 
-    region_pricer, weight_pricer = RegionPricer, WeightPricer
-
     def __init__(self, problem: Problem, split: Split) -> None:
         self.problem, self.program, self.split = problem, problem.program, split
         self.cluster = problem.cluster
         inner = {axis: split.sizes.get(axis, 1) for axis in ("context", "expert", "tensor")}
         links = Links(self.cluster, {BATCH: self.cluster.device_count // math.prod(inner.values()), **inner})
-        recompute = problem.pins.recompute
-        self._pricers = {local.region: self.region_pricer(local, links, recompute) for local in split.regions}
-        self._weights = self.weight_pricer(problem, split)
+        self._pricers = {local.region: self._region_pricer(local, links) for local in split.regions}
+        self._weights = self._weight_pricer()
         self._scaled: dict[int, tuple[dict[Region, RegionCost], dict[Region, _Handed]]] = {}
         self._passes: dict[tuple[int, ...], _Passes] = {}
         self._orders: dict[tuple[int, int], list[int]] = {}
@@ -133,6 +130,12 @@ class Forecaster:
         whole_bytes = {kind: round(size) for kind, size in memory.items()}
         forecast = Forecast(time, whole_bytes, self.program.flops, self.cluster.device.forecast_error)
         return Estimate(layout, forecast, keeping, self.problem, self.split)
+
+    def _region_pricer(self, local: LocalRegion, links: Links) -> RegionPricer:
+        return RegionPricer(local, links, self.problem.pins.recompute)
+
+    def _weight_pricer(self) -> WeightPricer:
+        return WeightPricer(self.problem, self.split)
 
     def _schedules(self, layout: Layout) -> dict[Region, Schedule]:
         return schedules(self.program, layout)

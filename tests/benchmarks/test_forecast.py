@@ -1,13 +1,14 @@
 import csv
 import io
-import statistics
 from dataclasses import replace
 
 import pytest
 
 from benchmarks import forecast
+from benchmarks.published.fit import scores
 from benchmarks.published.rows import RUNS, Run, read_rows
-from benchmarks.published.stack import Habits, best_outcome
+from benchmarks.published.software import Habits
+from benchmarks.published.stack import best_outcome
 from jaxmoai import JaxMoaiError
 
 ROWS = {row["id"]: row for row in read_rows(RUNS)}
@@ -22,20 +23,42 @@ def outcome(row, **changes):
 
 @pytest.mark.slow
 def test_published_runs_are_forecast_within_the_targets():
-    rows = [row for name, row in ROWS.items() if name.startswith(("aa-", "bs181b", "mpt-13b", "lumi-175b"))]
-    results = [(row, outcome(row)) for row in rows]
-    ran = [(row, each.tokens_per_s, float(row["tokens_per_s"])) for row, each in results if row["status"] == "ok"]
+    starts = ("aa-", "bs", "sc21-175b-384", "mpt-13b", "lumi-175b")
+    results = [(row, outcome(row)) for name, row in ROWS.items() if name.startswith(starts)]
     for kind, most in (("A100", 0.15), ("H100", 0.15), ("MI250X", 0.2)):
-        assert statistics.median(abs(ours / real - 1) for row, ours, real in ran if row["accelerator"] == kind) < most
-    assert statistics.mean(each.fits == (row["status"] == "ok") for row, each in results) >= 0.9
-    for group in ("aa-65b-128", "bs181b-b2016"):
-        members = [speeds for row, *speeds in ran if row["group"] == group]
-        assert max(members)[1] >= 0.95 * max(real for _, real in members)
+        of_kind = [(row, each) for row, each in results if row["accelerator"] == kind]
+        error, right, worst_pick = scores(of_kind)
+        assert error < most
+        assert right >= 0.9 * len(of_kind)
+        assert worst_pick <= 0.05
+
+
+def test_picking_a_layout_that_ran_out_of_memory_loses_all():
+    fits, too_large = outcome(LLAMA), ROWS["aa-65b-128-t2p2m1"]
+    faster = fits._replace(tokens_per_s=2 * fits.tokens_per_s)
+    assert scores([(LLAMA, fits), (too_large, faster)])[1:] == (1, 1.0)
+    assert scores([(LLAMA, fits), (too_large, faster._replace(fits=False))])[1:] == (2, 0.0)
+
+
+def test_deepspeed_keeps_and_sends_a_float32_sum_of_bfloat16_gradients():
+    old = {"flash_attention": "false", "recompute": "full", "pipeline": "1", "data": "32"}
+    half, brain = (outcome(LLAMA, **old, dtype=dtype).forecast for dtype in ("fp16", "bf16"))
+    assert brain.memory["gradients"] == pytest.approx((2 + 4) / 2 * half.memory["gradients"])
+    # An all-reduce goes round the ring twice, and the new weights once.
+    assert brain.time["weight exchange"] == pytest.approx((8 + 2) / (4 + 2) * half.time["weight exchange"], rel=0.01)
+
+
+def test_a_stage_that_is_short_of_a_layer_takes_the_head():
+    small = {"vocab": "32000", "recompute": "full"}
+    even, short = (outcome(LLAMA, **small, layers=layers).forecast for layers in ("80", "79"))
+    headless = outcome(LLAMA, **small | {"vocab": "128"}).forecast
+    assert even.seconds > 1.01 * headless.seconds
+    assert short.seconds == pytest.approx(headless.seconds, rel=0.004)
 
 
 def test_activations_are_what_autograd_keeps():
-    # Four whole values a layer; query, key, value and their mix, and three of the feed-forward's, in quarters.
-    layer = 2048 * 2 * (4 * 8192 + (4 * 8192 + 3 * 22016) / 4)
+    # Four whole values a layer; query, key, value and their mix, and four of the feed-forward's, in quarters.
+    layer = 2048 * 2 * (4 * 8192 + (4 * 8192 + 4 * 22016) / 4)
     # The first of 4 stages has 4 microbatches in flight, on 20 layers.
     assert outcome(LLAMA).forecast.memory["activations"] == pytest.approx(80 * layer, rel=0.01)
     assert outcome(LLAMA, recompute="full").forecast.memory["activations"] == pytest.approx(80 * 2048 * 2 * 8192, 0.02)
