@@ -4,14 +4,9 @@ import argparse
 
 from jaxmoai.checkpoint.files import local_path
 from jaxmoai.errors import JaxMoaiError
+from jaxmoai.training.progress import sentence
 from jaxmoai.training.rewinding import rewind
 from jaxmoai.training.settings import step_number, step_range
-
-_NEWS = {
-    "rewound": "The run is back at step {step}. Its later checkpoints and metrics are in {moved_to}.",
-    "skips_forgotten": "No batch after step {step} is skipped any more.",
-    "batches_skipped": "The run will pass over the batches that steps {steps[0]} to {steps[1]} had.",
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,5 +24,5 @@ def run(arguments: argparse.Namespace) -> None:
     skipped = [step_range(text, "--skip") for text in arguments.skip]
     recorded = rewind(local_path(arguments.run), step, skipped, arguments.forget_skips)
     for entry in recorded:
-        print(_NEWS[entry["event"]].format(**entry))
+        print(sentence(entry))
     print("The run's own command goes on from there." if recorded else "There was nothing to take back.")

@@ -18,7 +18,7 @@ from jaxmoai.planner import explain
 from jaxmoai.planner.plan import Plan, load_plan
 from jaxmoai.training.description import Description
 from jaxmoai.training.journal import Entry
-from jaxmoai.training.places import checkpoint_steps
+from jaxmoai.training.places import checkpoint_steps, rewinds
 from jaxmoai.training.progress import sentence
 from jaxmoai.units import format_bytes, format_seconds
 
@@ -28,7 +28,13 @@ _FILLS = dict(zip(kinds.KINDS, [*map(colour, (0, 6, 5, 2, 3, 1, 7, 4, 8)), GREY]
 _EXCHANGES = ("exchange", "between stages", "weight exchange")
 # The other cards tell of these.
 _ROUTINE = ("checkpoint_started", "checkpoint_saved", "worker_started", "nodes_checked", "planned", "started")
-_STATES = {"finished": "finished", "verified": "finished", "stopped": "stopped", "run_failed": "failed"}
+_STATES = {
+    "finished": "finished",
+    "verified": "finished",
+    "stopped": "stopped",
+    "run_failed": "failed",
+    "rewound": "rewound",
+}
 
 
 def report_page(run: Path) -> tuple[str, str]:
@@ -41,7 +47,7 @@ def report_page(run: Path) -> tuple[str, str]:
         plan, no_plan = None, f"There is no forecast. {str(error).partition('. Give')[0]}."
     resumes = [fault.resumed_from for fault in ledger.faults if fault.resumed_from is not None]
     since = _first_step_of_plan(history)
-    figures = _figures(history, ledger, settings.get("steps"), plan, since)
+    figures = _figures(history, ledger, settings.get("steps"), plan, since, run in rewinds(run.parent.parent))
     about = [str(settings.get("model", "A script's model"))]
     about += (
         [f"on {plan.cluster.name}{', emulated' * bool(settings.get('emulate'))}: {explain.mesh_text(plan)}"]
@@ -77,10 +83,11 @@ def _first_step_of_plan(history: History) -> float:
 
 
 def _figures(
-    history: History, ledger: Ledger, goal: object, plan: Plan | None, since: float
+    history: History, ledger: Ledger, goal: object, plan: Plan | None, since: float, is_aside: bool
 ) -> list[tuple[str, str, str]]:
     ends = history.named(*_STATES, "planned")
     state = _STATES.get(ends[-1]["event"] if ends else "", "running, or killed")
+    state = "set aside by a rewind" if is_aside else state
     of_goal = f"of {goal:,}, " if isinstance(goal, int) else ""
     figures = [("Step", f"{history.steps.max(initial=0):,.0f}", of_goal + state)]
     if "loss" in history.metrics:
@@ -207,7 +214,7 @@ def _told(event: Entry) -> str:
     try:
         if text := sentence(event):
             return text
-    except (KeyError, ValueError, TypeError):
+    except (LookupError, ValueError, TypeError):
         pass  # Another version may write other keys.
     details = ", ".join(f"{name} {value}" for name, value in event.items() if name not in ("event", "time"))
     return f"{event['event'].replace('_', ' ').capitalize()}: {details}".removesuffix(": ")

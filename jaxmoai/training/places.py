@@ -19,11 +19,23 @@ def checkpoint_path(run: Path, step: int) -> Path:
     return run / "checkpoints" / str(step)
 
 
+def rewinds(run: Path) -> list[Path]:
+    """The folders that rewinds have set aside, oldest first."""
+    return sorted((path for path in run.glob("rewound/*") if path.name.isdecimal()), key=lambda path: int(path.name))
+
+
 def find_checkpoint(run: Path, step: int | None) -> tuple[Path, int]:
     """The run and step that a person named. `run` may be one of its checkpoints, and None is the newest."""
     if run.parent.name == "checkpoints" and run.name.isdecimal() and step in (None, int(run.name)):
         run, step = run.parent.parent, int(run.name)
     steps = checkpoint_steps(run)
+    if not steps and (aside := [each for each in rewinds(run) if checkpoint_steps(each)]):
+        raise JaxMoaiError(
+            f"The run {run} has no checkpoint, since it was rewound to its start. "
+            f"Train it again, or give {aside[-1]}, which holds what the rewind set aside."
+        )
+    if not steps and (run / "run.json").is_file():
+        raise JaxMoaiError(f"The run {run} has no checkpoint yet. Train it until it has saved one.")
     if not steps:
         raise JaxMoaiError(f"{run} is not a run with a checkpoint. Give the folder that `jaxmoai train --out` wrote.")
     if step not in (None, *steps):

@@ -22,6 +22,9 @@ _NEWS = {
     "stopped": "Stopped at step {step} ({cause}). The same command resumes the run.",
     "finished": "Finished at step {step}. The run is in {run}.",
     "requeued": "Slurm will start the job again.",
+    "rewound": "The run is back at step {step}. Its later checkpoints and metrics are in {moved_to}.",
+    "skips_forgotten": "No batch after step {step} is skipped any more.",
+    "batches_skipped": "The run will pass over the batches that steps {steps[0]} to {steps[1]} had.",
 }
 _TROUBLE = {
     "checkpoint_damaged": "The checkpoint of step {step} is damaged: {cause}. It was moved to {moved_to}, and the run "

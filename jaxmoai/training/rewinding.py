@@ -11,7 +11,7 @@ from jaxmoai.training.board import Board
 from jaxmoai.training.description import Description
 from jaxmoai.training.journal import Entry, Journal
 from jaxmoai.training.lock import RunLock
-from jaxmoai.training.places import checkpoint_path, checkpoint_steps
+from jaxmoai.training.places import checkpoint_path, checkpoint_steps, rewinds
 
 
 def rewind(run: Path, step: int | None, skipped: list[range], forget_skips: bool) -> list[Entry]:
@@ -73,7 +73,7 @@ def _set_aside_after(run: Path, step: int) -> Path | None:
     with closing(Journal(run / "metrics.jsonl")) as metrics:
         if not later and all(line.get("step", 0) <= step for line in metrics.entries()):
             return None
-        aside = run / "rewound" / str(1 + max((int(path.name) for path in run.glob("rewound/[0-9]*")), default=0))
+        aside = run / "rewound" / str(1 + max((int(path.name) for path in rewinds(run)), default=0))
         (aside / "checkpoints").mkdir(parents=True)
         for name in ("metrics.jsonl", "run.json"):
             shutil.copyfile(run / name, aside / name)

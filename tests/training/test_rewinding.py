@@ -65,6 +65,18 @@ def test_a_run_that_is_back_at_its_start_keeps_its_skips(run):
     assert losses(run) == pytest.approx(toy.reference_losses(2, numbers=[2, 3]), rel=1e-5)
 
 
+def test_report_and_export_tell_of_a_rewind_to_the_start(run, capsys):
+    rewind(run, "0")
+    aside = run / "rewound" / "1"
+    assert [main(["report", str(path)]) for path in (run, aside)] == [0, 0]
+    assert main(["export", str(run)]) == 2
+    output, errors = capsys.readouterr()
+    assert "of 9, rewound" in output
+    assert "of 9, set aside by a rewind" in output
+    assert "The run is back at step 0." in (run / "report.html").read_text()
+    assert f"rewound to its start. Train it again, or give {aside}," in errors
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
