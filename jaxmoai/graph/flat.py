@@ -1,5 +1,6 @@
 """A model, its batch and its optimizer as functions of flat lists of plain arrays."""
 
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -157,6 +158,7 @@ class FlatModel:
             raise JaxMoaiError("The model has nothing to train. Its init must give floating-point, trainable arrays.")
         moments = jax.eval_shape(optimizer.init, self.trained_tree(self.params.shapes))
         self.moments = Leaves(moments, "The optimizer's state")
+        self._check_update()
 
     def trained_tree(self, leaves: Sequence[Any]) -> Tree:
         return self.params.structure.unflatten(x if on else None for x, on in zip(leaves, self.trained, strict=True))
@@ -170,11 +172,37 @@ class FlatModel:
     def update(self, params: Sequence[Any], moments: Sequence[Any], gradients: Sequence[Any], loss: Any) -> list[Any]:
         """The new parameters, and then the new moments."""
         old = self.trained_tree(params)
-        extra = {"value": loss} if isinstance(self.optimizer, optax.GradientTransformationExtraArgs) else {}
-        updates, state = self.optimizer.update(self.trained_tree(gradients), self.moments.tree(moments), old, **extra)
+        updates, state = self._updates(self.trained_tree(gradients), self.moments.tree(moments), old, loss)
         changed = iter(jax.tree.leaves(optax.apply_updates(old, updates)))
         new = [next(changed) if on else leaf for leaf, on in zip(params, self.trained, strict=True)]
         return [*new, *self.moments.flat(state, "Its update must keep the shapes that its init gave.")]
+
+    def _updates(self, gradients: Tree, state: Tree, params: Tree, loss: Any) -> tuple[Tree, Tree]:
+        extra = {"value": loss} if isinstance(self.optimizer, optax.GradientTransformationExtraArgs) else {}
+        try:
+            return self.optimizer.update(gradients, state, params, **extra)
+        except TypeError as error:
+            if not (missing := re.search(r"(\S+)\(\) missing \d+ required .*?: (.*)", str(error))):
+                raise
+            raise JaxMoaiError(
+                f"The optimizer's update needs {missing[2]}, in {missing[1]}. It gets only the gradient, its state, "
+                "the parameters and, if it is an optax.GradientTransformationExtraArgs, the loss as 'value'. "
+                "Use one that needs no more, such as optax.adamw(3e-4)."
+            ) from error
+
+    def _check_update(self) -> None:
+        """A large tree takes seconds to trace, so it is used only for an optimizer that will not take a lone array."""
+
+        def first_update(params: Tree, loss: jax.Array) -> Any:
+            return self._updates(params, self.optimizer.init(params), params, loss)
+
+        loss = jax.ShapeDtypeStruct((), np.float32)
+        try:
+            jax.eval_shape(first_update, jax.ShapeDtypeStruct((2, 2), np.float32), loss)
+        except JaxMoaiError:
+            raise
+        except Exception:
+            jax.eval_shape(first_update, self.trained_tree(self.params.shapes), loss)
 
     def _trained(self, shapes: Tree) -> list[bool]:
         mask = self.model.trainable

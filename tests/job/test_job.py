@@ -126,3 +126,28 @@ def test_copies_of_parameters_outlive_the_state_that_was_donated():
         job.step(state, jax.tree.map(lambda x: x[:8], batch), KEY)
     with pytest.raises(jaxmoai.JaxMoaiError, match="names no parameter"):
         job.params(state, "layer")
+
+
+PLATEAU = optax.chain(DESCENT, optax.contrib.reduce_on_plateau())
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "missing"),
+    [
+        (optax.lbfgs(), "'grad' and 'value_fn'"),
+        (optax.partition({"a": DESCENT, "b": optax.lbfgs()}, ["a", "b"]), "'grad' and 'value_fn'"),
+        (optax.MultiSteps(PLATEAU, 2), "'value'"),
+    ],
+)
+def test_an_optimizer_that_needs_more_than_a_step_gives_is_refused_at_planning(optimizer, missing):
+    model = shaped([(8, 8)] * 2, lambda params, batch, key: (batch @ params[0] @ params[1]).mean())
+    with pytest.raises(jaxmoai.JaxMoaiError, match=f"update needs {missing}, in"):
+        jaxmoai.parallelize(model, optimizer, floats(8, 8), "cpu-1")
+
+
+def test_an_optimizer_that_takes_the_loss_gets_it():
+    model = shaped([(8, 8)], lambda params, batch, key: (batch @ params[0]).mean())
+    job = jaxmoai.parallelize(model, PLATEAU, floats(8, 8), "cpu-1")
+    state, metrics = job.step(job.init(KEY), floats(8, 8), KEY)
+    [best] = (state[place.array] for path, place in job.storage.places.items() if path.endswith("best_value"))
+    assert best == metrics["loss"]
