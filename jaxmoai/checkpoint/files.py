@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from jaxmoai.atomic import replacing
 from jaxmoai.errors import JaxMoaiError
 
 
@@ -33,13 +34,8 @@ def sync(path: Path) -> None:
 
 def write_atomically(path: Path, text: str) -> None:
     """After a crash or on a full disk, `path` holds either what it held before or all of `text`."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(text.encode())
     sync(path.parent)
 
 
