@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from jaxmoai.cluster import Cluster, cluster_devices, load_cluster, local_cluster, make_mesh
+from jaxmoai.cluster import Cluster, cluster_devices, local_cluster, make_mesh
+from jaxmoai.cluster.files import given_cluster
 from jaxmoai.errors import JaxMoaiError
 from jaxmoai.graph.flat import Leaves, is_weak
 from jaxmoai.graph.indexing import with_rowwise_indexing
@@ -26,14 +28,14 @@ def jit(fn: Callable[..., Any], cluster: Cluster | str | os.PathLike[str] | None
     """
     if not callable(fn):
         raise JaxMoaiError(f"jit takes a function, not {fn!r:.60}. Write jaxmoai.jit(fn, cluster).")
-    return SpreadFunction(fn, cluster if cluster is None or isinstance(cluster, Cluster) else load_cluster(cluster))
+    return SpreadFunction(fn, given_cluster(cluster))
 
 
 class SpreadFunction:
     def __init__(self, fn: Callable[..., Any], cluster: Cluster | None) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._jitted, self._cluster = jax.jit(fn), cluster
-        self._shardings: dict[Any, list[Sharding]] = {}
+        self._layouts: dict[Any, tuple[list[jax.ShapeDtypeStruct], list[Sharding]]] = {}
         self._in_flight: list[jax.Array] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -54,13 +56,14 @@ class SpreadFunction:
     def _spread(self, arguments: Any) -> Any:
         structure: Any
         leaves, structure = jax.tree.flatten(arguments)
-        shapes = Leaves(arguments, "The function's arguments").shapes
         lying = [x.sharding if isinstance(x, jax.Array) and len(x.sharding.device_set) > 1 else None for x in leaves]
-        form = structure, tuple(shapes), tuple(lying)
-        if form not in self._shardings:
+        types = tuple((np.shape(x), getattr(x, "dtype", type(x))) for x in leaves)
+        form = structure, types, tuple(lying), jax.dtypes.canonicalize_dtype(float)
+        if form not in self._layouts:
+            shapes = Leaves(arguments, "The function's arguments").shapes
             values = [Value(like.shape, like.dtype, is_weak=is_weak(x)) for like, x in zip(shapes, leaves, strict=True)]
-            self._shardings[form] = self._choose(structure, values, lying)
-        return structure.unflatten(map(_put, leaves, shapes, self._shardings[form]))
+            self._layouts[form] = shapes, self._choose(structure, values, lying)
+        return structure.unflatten(map(_put, leaves, *self._layouts[form]))
 
     def _choose(self, structure: Any, values: Sequence[Value], lying: Sequence[Sharding | None]) -> list[Sharding]:
         def flat(*leaves: Any) -> list[Any]:
@@ -89,6 +92,8 @@ class SpreadFunction:
 def _put(leaf: Any, like: jax.ShapeDtypeStruct, sharding: Sharding) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
+    if isinstance(leaf, jax.Array) and leaf.sharding == sharding:
+        return leaf
     # A Python number must keep its weak type.
     if not like.shape and not isinstance(leaf, jax.Array):
         return leaf

@@ -9,7 +9,8 @@ import jax
 import optax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxmoai.cluster import Cluster, cluster_devices, load_cluster, local_cluster, make_mesh
+from jaxmoai.cluster import Cluster, cluster_devices, local_cluster, make_mesh
+from jaxmoai.cluster.files import given_cluster
 from jaxmoai.errors import JaxMoaiError
 from jaxmoai.graph.flat import FlatLoss, FlatModel, Leaves
 from jaxmoai.graph.program import Program
@@ -49,8 +50,7 @@ def parallelize(
     """
     pinned = Pins.read(pins)
     saved = plan if plan is None or isinstance(plan, Plan) else load_plan(plan)
-    if not isinstance(cluster, Cluster):
-        cluster = load_cluster(cluster) if cluster is not None else saved.cluster if saved else local_cluster()
+    cluster = given_cluster(cluster) or (saved.cluster if saved else local_cluster())
     traced = Traced(model, optimizer, batch)
     made, estimate = traced.plan(cluster, pinned, saved)
     return Job(made, traced.flat, traced.loss, training_recipe(estimate))
@@ -92,7 +92,7 @@ class Job:
         """The next state and this step's metrics. The old state is donated, and cannot be used again."""
         transfer.check_state(state, self.storage)
         leaves = self.flat_loss.batch.flat(batch, "A job takes batches of the shapes that it was planned for.")
-        placed = transfer.batch_in(leaves, self._lowering.batch_structs(self.flat_loss.batch))
+        placed = transfer.batch_in(leaves, self._batch_structs)
         arguments = state, placed, transfer.key_data(key, self.mesh)
         step = self._step
         self._wait_for(None)
@@ -157,6 +157,10 @@ class Job:
     @cached_property
     def _lowering(self) -> Lowering:
         return self._lowering_for(cluster_devices(self.plan.cluster))
+
+    @cached_property
+    def _batch_structs(self) -> list[jax.ShapeDtypeStruct]:
+        return self._lowering.batch_structs(self.flat_loss.batch)
 
     @cached_property
     def _step(self) -> jax.stages.Compiled:

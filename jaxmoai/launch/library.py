@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from jaxmoai.checkpoint.files import local_path
-from jaxmoai.cluster import Cluster, load_cluster, local_cluster
+from jaxmoai.cluster import Cluster, local_cluster
+from jaxmoai.cluster.files import given_cluster
 from jaxmoai.errors import JaxMoaiError
 from jaxmoai.launch import program
 from jaxmoai.launch.slurm import in_allocation
@@ -55,8 +56,7 @@ def train(
         return checkpoint_path(run, max(checkpoint_steps(run), default=0))
     if not (callback is None or callable(callback)):
         raise JaxMoaiError(f"The callback is {callback!r:.60}. Pass a function that takes one dict.")
-    if not (cluster is None or isinstance(cluster, Cluster)):
-        cluster = load_cluster(cluster)
+    cluster = given_cluster(cluster)
     chosen, supervision = with_origin(chosen, run), None
     if is_supervised(cluster, chosen):
         script = program.this_script(run, chosen.steps)

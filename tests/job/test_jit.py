@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from one_device import DESCENT, random_params
 from zoo import MLP, floats, fused_qkv, layered, mlp
 
 import jaxmoai
+from jaxmoai.graph.flat import Leaves
 
 KEY = jax.random.key(0)
 
@@ -71,3 +74,12 @@ def test_shapes_that_nothing_divides_and_nesting():
     assert jax.grad(lambda x: double(x)["y"])(1.0) == 2
     with pytest.raises(jaxmoai.JaxMoaiError, match="must be an array"):
         double("text")
+
+
+def test_arguments_are_examined_once_for_each_form(monkeypatch):
+    examine = Mock(wraps=Leaves)
+    monkeypatch.setattr("jaxmoai.function.Leaves", examine)
+    double = jaxmoai.jit(lambda x: 2 * x, "cpu-8")
+    for x in [np.ones(8, "f"), np.ones(8, "i"), np.ones(3, "f")] * 2:
+        np.testing.assert_array_equal(double(x), 2 * x, strict=True)
+    assert examine.call_count == 3
