@@ -1,7 +1,9 @@
 """Has nodes test themselves in pairs, and finds out which of a pair is to blame."""
 
 import re
+import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from jaxmoai.launch.health import COMMAND_SECONDS
 from jaxmoai.launch.pace import slow_nodes
 from jaxmoai.launch.platform import Platform
 from jaxmoai.training.settings import Options
+from jaxmoai.training.task import RunFailed
 
 _LEAST_SECONDS = 60.0
 
@@ -21,6 +24,7 @@ class Verdict:
     Attributes:
         is_certain: False if the failure may be its partner's.
         topology: The switches above the node, from the top down, where the scheduler tells them.
+        write_failure: Why the node, though sound, cannot write to the run folder.
     """
 
     failure: str = ""
@@ -28,6 +32,11 @@ class Verdict:
     seconds: float = 0.0
     slowness: str = ""
     topology: str = ""
+    write_failure: str = ""
+
+    @property
+    def fault(self) -> str:
+        return self.failure or self.write_failure
 
 
 def check_nodes(
@@ -36,12 +45,13 @@ def check_nodes(
     options: Options,
     log: Path,
     on_poll: Callable[[], None] = lambda: None,
+    folder: Path | None = None,
 ) -> dict[str, Verdict]:
-    """`on_poll` is called often, and may raise to end the check."""
+    """`on_poll` is called often, and may raise to end the check. Each node tries to write to `folder`."""
 
     def check(groups: Sequence[Sequence[str]], teams: list[list[str]] | None) -> dict[str, Verdict]:
-        with Crew(platform, groups, 1, options, log) as crew:
-            return _check(crew, teams, options, on_poll)
+        with _probe_in(folder) as probe, Crew(platform, groups, 1, options, log) as crew:
+            return _check(crew, teams, options, probe, on_poll)
 
     verdicts = check([nodes], None)
     suspects = [node for node in nodes if not verdicts[node].is_certain]
@@ -61,8 +71,18 @@ def physical_order(node: str, topology: str) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", topology or node))]
 
 
+def _probe_in(folder: Path | None) -> AbstractContextManager[str | None]:
+    """A new folder, which a node lacks if it has a disk of its own at the same path."""
+    if folder is None:
+        return nullcontext()
+    try:
+        return tempfile.TemporaryDirectory(prefix=".check-", dir=folder, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise RunFailed(f"Cannot write to {folder}: {error.strerror}. Mend that, or choose another --out.") from None
+
+
 def _check(
-    crew: Crew, teams: list[list[str]] | None, options: Options, on_poll: Callable[[], None]
+    crew: Crew, teams: list[list[str]] | None, options: Options, probe: str | None, on_poll: Callable[[], None]
 ) -> dict[str, Verdict]:
     while not crew.is_gathered:
         crew.poll()
@@ -72,7 +92,7 @@ def _check(
     partners: dict[str, list[Member]] = {}
     for team in teams or _pairs(names):
         if members := [present[node] for node in team if node in present]:
-            crew.seat(members, "check", command=options.node_check)
+            crew.seat(members, "check", command=options.node_check, probe=probe)
             partners |= {member.node: members for member in members}
 
     verdicts: dict[str, Verdict] = {}
@@ -91,7 +111,7 @@ def _check(
             return verdicts
         for member, said in crew.poll():
             verdict = Verdict(said["failure"], said["is_certain"], said["seconds"], topology=member.hello["topology"])
-            verdicts.setdefault(member.node, verdict)
+            verdicts.setdefault(member.node, replace(verdict, write_failure=said["write_failure"]))
         on_poll()
 
 

@@ -1,14 +1,18 @@
-"""The tests that a node runs on itself. Each raises `Unhealthy`, or the error of the device that fails it."""
+"""The tests that a node runs on itself. Each check raises `Unhealthy`, or the error of the device that fails it."""
 
+import errno
 import subprocess
 import time
+import uuid
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxmoai.atomic import replacing
 from jaxmoai.errors import JaxMoaiError
 
 COMMAND_SECONDS = 100
@@ -42,6 +46,20 @@ def check_command(command: str) -> None:
     if done.returncode:
         said = (done.stderr or done.stdout).decode(errors="replace").strip().rpartition("\n")[2][:300]
         raise Unhealthy(f"the node check command ended with status {done.returncode}{said and ': '}{said}")
+
+
+def write_failure(probe: Path) -> str:
+    """Why this node cannot write into `probe`, a new folder that it sees only if it shares the one around it."""
+    try:
+        with replacing(probe / uuid.uuid4().hex) as file:
+            file.write(b"probe")
+    except FileNotFoundError:
+        return f"it does not share {probe.parent}, which must lie on a file system that every node mounts"
+    except OSError as error:
+        # A full disk is no node's fault, and a save reports it.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            return f"it cannot write to {probe.parent}: {error.strerror}"
+    return ""
 
 
 class Product:

@@ -45,8 +45,8 @@ class Roster:
     def note_check(self, verdicts: Mapping[str, Verdict]) -> None:
         for node, verdict in verdicts.items():
             self._topology[node] = verdict.topology
-            if verdict.failure:
-                self.leave_out(node, f"it failed its check: {verdict.failure.rstrip('.')}.")
+            if verdict.fault:
+                self.leave_out(node, f"it failed its check: {verdict.fault.rstrip('.')}.")
             elif verdict.slowness:
                 self._record({"event": "slow_node", "node": node, "cause": verdict.slowness})
 

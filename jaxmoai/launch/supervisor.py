@@ -2,7 +2,7 @@
 
 import signal
 import time
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from jaxmoai.errors import JaxMoaiError, PlanError
 from jaxmoai.launch.attempt import Attempt, Done, Fault
@@ -142,8 +142,13 @@ class Supervisor:
             self._roster.leave_out(node, "the scheduler has taken it away.")
         if nodes := self._roster.healthy:
             began, log = time.monotonic(), self._logs / "check.log"
-            verdicts = check_nodes(self._platform, nodes, self._options, log, self._raise_if_stopping)
-            passed = sum(not verdict.failure for verdict in verdicts.values())
+            verdicts = check_nodes(
+                self._platform, nodes, self._options, log, self._raise_if_stopping, self._folder.path
+            )
+            # Where nodes have written before and now none can, the file system is at fault, and may come back.
+            if self._folder.attempt and all(verdict.fault for verdict in verdicts.values()):
+                verdicts = {node: replace(verdict, write_failure="") for node, verdict in verdicts.items()}
+            passed = sum(not verdict.fault for verdict in verdicts.values())
             self._folder.record({"event": "nodes_checked", "passed": passed, "seconds": time.monotonic() - began})
             self._roster.note_check(verdicts)
 

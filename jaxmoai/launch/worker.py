@@ -100,8 +100,9 @@ def _check(link: Link, orders: Message) -> NoReturn:
             health.check_collective(jax.devices())
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
-        link.finish("verdict", failure=cause, is_certain=is_alone, seconds=0.0)
-    link.finish("verdict", failure="", is_certain=True, seconds=seconds)
+        link.finish("verdict", failure=cause, is_certain=is_alone, seconds=0.0, write_failure="")
+    unwritable = health.write_failure(Path(orders["probe"])) if orders["probe"] else ""
+    link.finish("verdict", failure="", is_certain=True, seconds=seconds, write_failure=unwritable)
 
 
 def _train(link: Link, orders: Message, stop: StopRequest) -> None:

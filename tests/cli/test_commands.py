@@ -55,8 +55,16 @@ def test_verify_prints_the_worst_leaf(capsys):
 
 
 @pytest.mark.slow
-def test_check_blames_the_node_that_fails_and_not_its_partner(capsys):
-    assert main(["check", "--nodes", "3", "--node-check", "test $JAXMOAI_NODE != node1"]) == 1
+def test_check_blames_the_node_that_fails_and_not_its_partner(capsys, tmp_path):
+    flags = ["--nodes", "3", "--out", str(tmp_path / "runs" / "new")]
+    assert main(["check", *flags, "--node-check", "test $JAXMOAI_NODE != node1"]) == 1
+    assert not list(tmp_path.iterdir())
     *nodes, total = capsys.readouterr().out.splitlines()
     assert ["FAILED" in line for line in nodes] == [False, True, False]
     assert total == "2 of 3 nodes passed."
+
+
+@pytest.mark.slow
+def test_check_fails_a_node_that_does_not_see_the_run_folder(capsys, tmp_path):
+    assert main(["check", "--nodes", "1", "--out", str(tmp_path), "--node-check", f"rmdir '{tmp_path}'/.check-*"]) == 1
+    assert f"FAILED  it does not share {tmp_path}" in capsys.readouterr().out

@@ -1,11 +1,13 @@
 """What a supervisor concludes of nodes, and what it does about them, with no process started."""
 
 import errno
+import os
 import signal
 import subprocess
 import sys
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import jax
 import pytest
@@ -149,3 +151,36 @@ def test_a_job_with_no_healthy_node_is_refused(tmp_path, monkeypatch):
     error, _ = supervise(tmp_path, monkeypatch, Verdict("it has no devices"))
     assert not isinstance(error, RunFailed)
     assert "No node is fit to train on. node0 is left out: it failed its check: it has no devices." in str(error)
+
+
+def test_a_node_must_be_able_to_write_to_the_folder_that_its_supervisor_made(tmp_path, monkeypatch):
+    assert health.write_failure(tmp_path) == ""
+    assert f"does not share {tmp_path}," in health.write_failure(tmp_path / "absent")
+    for number, failure in ((errno.EROFS, f"it cannot write to {tmp_path.parent}: no"), (errno.ENOSPC, "")):
+        monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(number, "no")))
+        assert health.write_failure(tmp_path) == failure
+
+
+@pytest.mark.parametrize(
+    ("at_first", "after_a_fault", "left_out"),
+    [("0123", "", "0123"), ("1", "2", "12"), ("", "0123", "")],
+    ids=["never shared", "lost by some", "lost by all"],
+)
+def test_nodes_that_cannot_write_are_left_out_unless_all_have_lost_the_folder(
+    at_first, after_a_fault, left_out, tmp_path, monkeypatch
+):
+    unable = iter([at_first, after_a_fault])
+
+    def check_nodes(platform, nodes, options, log, on_poll, folder):
+        assert folder == tmp_path
+        numbers = next(unable)
+        return {node: Verdict(write_failure="no mount" * (node[-1] in numbers)) for node in nodes}
+
+    monkeypatch.setattr(supervisor, "check_nodes", check_nodes)
+    heard = []
+    with RunFolder(tmp_path, Description({}, {}), 2, heard.append) as opened:
+        watcher = supervisor.Supervisor(sizer(), Options(), {}, opened, StopRequest())
+        watcher._check()
+        opened.begin_attempt()
+        watcher._recover(Fault("a save failed."))
+    assert "".join(entry["node"][-1] for entry in heard if entry["event"] == "node_left_out") == left_out
