@@ -16,6 +16,7 @@ from jaxmoai.training.data import Tokenizer
 from jaxmoai.training.description import Description
 from jaxmoai.training.resolving import settings_of_run
 from jaxmoai.training.settings import step_number, step_range
+from jaxmoai.training.task import example_count
 
 _NOT_TEXT = ("attention_mask", "segment_ids", "position_ids")
 # Control characters in a corpus must not steer the terminal.
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     settings = replace(settings_of_run(folder), plan=None, pins={})
     task = task_of(settings)
     Description.of(task, settings).changes_from_run(folder)  # Refuses data that has changed since.
-    count = jax.tree.leaves(task.shapes)[0].shape[0]
+    count = example_count(task.shapes)
     rows = step_range(arguments.rows, "--rows") if arguments.rows is not None else range(1, count + 1)
     if rows[-1] > count:
         raise JaxMoaiError(f"A batch has {count} rows, so there is no row {rows[-1]}. Lower --rows.")
@@ -43,6 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
     arrays = dict(zip(leaf_paths(batch), jax.tree.leaves(batch), strict=True))
     tokenizer = model_and_tokenizer(settings)[1] if "tokenizer" in task.identity else None
     print(f"Step {step} has batch {number} of the data.")
+    for name in [name for name, array in arrays.items() if not np.ndim(array)]:
+        print(f"\n--- every row, {name}\n{arrays.pop(name)}")
     for index, row in enumerate(rows):
         shown: list[np.ndarray] = []
         for name, array in arrays.items():

@@ -16,6 +16,7 @@ from jaxmoai.training.journal import Entry, to_json
 from jaxmoai.training.places import checkpoint_path, checkpoint_steps
 from jaxmoai.training.saving import save_interval
 from jaxmoai.training.settings import Options
+from jaxmoai.training.task import example_count
 from jaxmoai.units import format_bytes, format_seconds
 
 _STEPS = 6
@@ -37,7 +38,7 @@ def rehearse(launcher: Launcher, options: Options, run: Path, listener: Listener
     """Trains a few steps beside `run`, which it leaves alone, and resumes for one more. Other ranks get None."""
     task, launch = launcher.task, launcher.launch
     launcher.checked(options, run)
-    rows = np.arange(jax.tree.leaves(task.shapes)[0].shape[0])
+    rows = np.arange(example_count(task.shapes))
     for number in np.unique(np.linspace(1, options.steps, _SAMPLED_BATCHES, dtype=int)).tolist():
         task.load(number, rows)
     scratch, heard = run.with_name(f".{run.name}.rehearsal"), []

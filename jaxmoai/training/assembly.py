@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax
 from jax.sharding import PartitionSpec
 
 from jaxmoai.cluster import Cluster, emulated, load_cluster
@@ -19,7 +18,7 @@ from jaxmoai.training.data import Tokenizer, load_tokenizer
 from jaxmoai.training.optimizer import learning_rate, make_optimizer
 from jaxmoai.training.resolving import default_batch, tokenizer_of_data
 from jaxmoai.training.settings import DEFAULT_BATCH, DEFAULT_HELD_OUT, Settings
-from jaxmoai.training.task import Task, task_of_functions
+from jaxmoai.training.task import Task, example_count, task_of_functions
 from jaxmoai.training.text import TextForm, text_task
 
 # They change how a model computes, but not which model it is.
@@ -62,7 +61,7 @@ def task_of(settings: Settings, progress: Callable[[int, int], None] | None = No
         task = text_task(model, optimizer, tokenizer, settings, progress)
     else:
         task = task_of_functions(model, optimizer, model.batches, getattr(model, "held_out", None), {})
-        _refuse_data_settings(settings, jax.tree.leaves(task.shapes)[0].shape[0])
+        _refuse_data_settings(settings, example_count(task.shapes))
     return replace(
         task,
         pins=pins,

@@ -11,13 +11,13 @@ import numpy as np
 from jaxmoai.errors import JaxMoaiError
 from jaxmoai.model import Tree
 from jaxmoai.paths import leaf_paths
-from jaxmoai.training.task import Loader
+from jaxmoai.training.task import Loader, example_count
 
 
 class Feed:
     def __init__(self, load: Loader, shapes: Tree, sharding: jax.sharding.Sharding) -> None:
         self._load, self._shapes, self._sharding = load, shapes, sharding
-        every = np.arange(jax.tree.leaves(shapes)[0].shape[0])
+        every = np.arange(example_count(shapes))
         parts = sharding.addressable_devices_indices_map(every.shape).values()
         self.rows = np.unique(np.concatenate([every[part] for part in parts]))
 
@@ -44,7 +44,7 @@ class Feed:
 
     def _on_devices(self, number: int, rows: Tree) -> Tree:
         found = dict(zip(leaf_paths(rows), map(np.shape, jax.tree.leaves(rows)), strict=True))
-        shapes = [(len(self.rows), *shape.shape[1:]) for shape in jax.tree.leaves(self._shapes)]
+        shapes = [like.shape and (len(self.rows), *like.shape[1:]) for like in jax.tree.leaves(self._shapes)]
         wanted = dict(zip(leaf_paths(self._shapes), shapes, strict=True))
         if found != wanted:
             raise JaxMoaiError(
@@ -53,7 +53,9 @@ class Feed:
             )
         return jax.tree.map(self._lay_out, self._shapes, rows)
 
-    def _lay_out(self, shape: jax.ShapeDtypeStruct, rows: np.ndarray) -> jax.Array:
+    def _lay_out(self, shape: jax.ShapeDtypeStruct, rows: np.ndarray) -> jax.Array | np.ndarray:
+        if not shape.shape:
+            return rows  # The job gives a scalar to every device.
         rows = np.asarray(rows, shape.dtype)
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:

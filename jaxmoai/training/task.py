@@ -13,11 +13,11 @@ import jax
 import numpy as np
 
 from jaxmoai.errors import JaxMoaiError
-from jaxmoai.graph.flat import Leaves
+from jaxmoai.graph.flat import Leaves, is_weak
 from jaxmoai.model import Tree, as_model
 from jaxmoai.paths import leaf_paths
 
-# Gives these rows of the batch with this number, as NumPy arrays.
+# Gives these rows of the batch with this number, as NumPy arrays, and its scalars as they are.
 Loader = Callable[[int, np.ndarray], Tree]
 
 
@@ -72,9 +72,10 @@ def task_of_functions(
             "The batches must be a function from a step to its batch, so that a resumed run sees the same data. "
             "In place of an iterator, pass something like `lambda step: examples[order(step)]`."
         )
-    first = jax.tree.map(np.asarray, batches(1))
-    leaves = jax.tree.leaves(first)
-    if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].ndim:
+    # A Python number stays one, so that it does not widen the arrays that it meets.
+    first = jax.tree.map(lambda leaf: leaf if is_weak(leaf) and not np.ndim(leaf) else np.asarray(leaf), batches(1))
+    leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(first)]
+    if len({len(leaf) for leaf in leaves if leaf.ndim}) != 1:
         raise JaxMoaiError(
             f"The first batch has arrays of shapes {[leaf.shape for leaf in leaves]}. "
             "Give each array the same number of examples along axis 0."
@@ -91,11 +92,16 @@ def task_of_functions(
     )
 
 
+def example_count(batch: Tree) -> int:
+    """A batch may hold scalars beside its examples."""
+    return next(np.shape(leaf)[0] for leaf in jax.tree.leaves(batch) if np.shape(leaf))
+
+
 def token_count(batch: Tree) -> int:
     """The ids in the batch's largest array of them. Where there are none, an example counts as a token."""
-    leaves = jax.tree.leaves(batch)
+    leaves = [leaf for leaf in jax.tree.leaves(batch) if np.shape(leaf)]
     tokens = [math.prod(leaf.shape[:2]) for leaf in leaves if np.issubdtype(leaf.dtype, np.integer)]
-    return max(tokens, default=leaves[0].shape[0])
+    return max(tokens, default=example_count(batch))
 
 
 def shape_summary(tree: Tree) -> str:
@@ -109,7 +115,7 @@ def shape_summary(tree: Tree) -> str:
 def _loader(batches: Callable[..., Tree]) -> Loader:
     if "rows" in inspect.signature(batches).parameters:
         return lambda number, rows: batches(number, rows=rows)
-    return lambda number, rows: jax.tree.map(lambda leaf: np.asarray(leaf)[rows], batches(number))
+    return lambda number, rows: jax.tree.map(lambda x: np.asarray(x)[rows] if np.ndim(x) else x, batches(number))
 
 
 def _digest(*parts: bytes) -> str:

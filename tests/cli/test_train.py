@@ -115,6 +115,8 @@ def test_a_model_with_its_own_batches_trains_under_a_saved_plan(capsys):
     followed = json.loads((run / "plan.json").read_text())
     assert (followed["cluster"]["nodes"], followed["microbatches"]) == (2, 2)
     assert lines(run / "metrics.jsonl")[0]["size"] > 0
+    assert main(["batch", str(run), "5", "--rows", "8"]) == 0
+    assert "--- every row, step\n5\n\n--- row 8, x" in capsys.readouterr().out
 
 
 def test_a_gpu_mesh_runs_when_it_is_emulated():

@@ -32,7 +32,7 @@ def _line_loss(params, batch, key):
 line = SimpleNamespace(
     init=lambda key: jax.random.normal(key, (8,)),
     loss=_line_loss,
-    batches=lambda step: {"x": np.random.default_rng(step).normal(size=(8, 8))},
+    batches=lambda step: {"step": step, "x": np.random.default_rng(step).normal(size=(8, 8))},
 )
 pictures = SimpleNamespace(
     init=line.init, loss=line.loss, batch=lambda count: {"x": jax.ShapeDtypeStruct((count, 8), np.float32)}

@@ -181,3 +181,18 @@ def test_a_run_of_a_newer_format_is_refused(run):
     (run / "run.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(jaxmoai.JaxMoaiError, match="format version 2.*Upgrade"):
         train(run, 12)
+
+
+def test_a_batch_may_hold_scalars_as_it_may_for_parallelize(tmp_path):
+    def batches(step):
+        return {"a": 1 / (step + 1), "b": np.int32(step), **toy.batches(step)}
+
+    def loss(params, batch, key):
+        assert (batch["a"] * jnp.ones((), "bfloat16")).dtype == "bfloat16"
+        return toy.loss(params, batch, key), {"product": batch["a"] * batch["b"]}
+
+    model = jaxmoai.Model(toy.init, loss)
+    train(tmp_path, 2, "cpu-8", model, batches=batches, held_out=batches, eval_every=2, pins={"fsdp": 8})
+    metrics = lines(tmp_path / "metrics.jsonl")
+    assert [line["product"] for line in metrics] == pytest.approx([1 / 2, 2 / 3])
+    assert (metrics[-1]["tokens"], "eval_loss" in metrics[-1]) == (2 * toy.EXAMPLES, True)
