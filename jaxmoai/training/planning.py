@@ -11,7 +11,9 @@ from jaxmoai.training.task import Task
 
 
 def planned(task: Task, cluster: Cluster) -> Job:
-    return parallelize(task.model, task.optimizer, task.shapes, cluster=cluster, **task.pins)
+    job = parallelize(task.model, task.optimizer, task.shapes, cluster=cluster, **task.pins)
+    task.check(job.program)
+    return job
 
 
 def devices_used(job: Job) -> int:

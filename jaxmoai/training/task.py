@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxmoai.errors import JaxMoaiError
 from jaxmoai.graph.flat import Leaves, is_weak
+from jaxmoai.graph.program import Program
 from jaxmoai.model import Tree, as_model
 from jaxmoai.paths import leaf_paths
 
@@ -37,6 +38,7 @@ class Task:
         identity: What a run folder may never change, beside the shapes of parameters and batch.
         notes: Further entries for a step's line of metrics.
         usage: The same, for amounts that add up over the batches: those up to this number.
+        check: Refuses a traced loss that cannot take the data.
     """
 
     model: Any
@@ -49,6 +51,7 @@ class Task:
     identity: Mapping[str, Any] = field(default_factory=dict)
     notes: Callable[[int], Mapping[str, float]] = lambda step: {}
     usage: Callable[[int], Mapping[str, float]] = lambda number: {}
+    check: Callable[[Program], None] = lambda program: None
 
     @cached_property
     def parameter_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:

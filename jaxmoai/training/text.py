@@ -13,6 +13,7 @@ from jaxmoai.model import Tree
 from jaxmoai.training.data import Batches, Mixture, Tokenizer, open_corpus, read_sources
 from jaxmoai.training.settings import DEFAULT_BATCH, Settings
 from jaxmoai.training.task import Task, token_count
+from jaxmoai.training.vocabulary import check_vocabulary
 
 _DEFAULT_LENGTH = 64
 _KEYS = ("input_ids", "labels", "attention_mask")
@@ -92,7 +93,16 @@ def text_task(
         held_out=held_out,
         identity={"tokenizer": tokenizer.identity, "data": described, "held-out share": share},
         usage=usage,
+        check=partial(check_vocabulary, tokenizer.vocab_size, partial(_filled, form, shapes)),
     )
+
+
+def _filled(form: TextForm, shapes: Tree, ids: np.ndarray) -> Tree:
+    """A batch of `shapes` whose text is these ids, over and over."""
+    row = form.make_batch(np.resize(ids, (1, form.window)), [np.random.default_rng(0)])
+    if shapes is not form.shapes:
+        row = dict.fromkeys(shapes, 0) | row
+    return jax.tree.map(lambda like, leaf: np.broadcast_to(np.asarray(leaf, like.dtype), like.shape), shapes, row)
 
 
 def _held_out(batches: Batches, index: int, rows: np.ndarray) -> Tree:

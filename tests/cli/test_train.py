@@ -152,6 +152,7 @@ def test_a_loss_that_is_not_finite_is_a_failure_and_not_a_refusal(capsys):
         ([*BIGRAM, "--plan", "empty.txt"], "is not a plan"),
         ([*BIGRAM, "--out", "s3://bucket/run"], "is a URL"),
         ([*BIGRAM, "--out", "empty.txt"], "is a file"),
+        ([*BIGRAM, "--size", "rows=128", "--segments"], "row 256 in a table of 128 rows"),
         (["--model", f"{MODELS}:pictures"], "Text cannot fill"),
         (["--model", f"{MODELS}:line", "--data", "empty.txt"], "makes its own batches"),
         (["--model", f"{MODELS}:line", "--mesh", "mi250-300"], "--emulate"),

@@ -10,11 +10,11 @@ import optax
 import jaxmoai
 
 
-def bigram(width=8, poison=None):
+def bigram(width=8, poison=None, rows=257):
     """It says nothing of its batch. Its loss is not finite where a batch holds the token `poison`."""
 
     def init(key):
-        return dict(zip(("into", "out"), jax.random.normal(key, (2, 257, width)) / 8, strict=True))
+        return dict(zip(("into", "out"), jax.random.normal(key, (2, rows, width)) / 8, strict=True))
 
     def loss(params, batch, key):
         logits = params["into"][batch["input_ids"][:, :-1]] @ params["out"].T
