@@ -14,8 +14,8 @@ class Habits(NamedTuple):
         bucketing: The time of DeepSpeed's weight traffic over that of the same bytes in a few large collectives.
     """
 
-    passes: float = 1.31
-    rocm_passes: float = 3.1
+    passes: float = 1.67
+    rocm_passes: float = 3.4
     weight_overlap: float = 0.7
     tensor_overlap: float = 0.8
     bucketing: float = 2.9

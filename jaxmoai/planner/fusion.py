@@ -11,8 +11,9 @@ from jaxmoai.planner.local import Part, collective_of, move_of
 _VIEWS = frozenset({"reshape", "squeeze", "transpose", "stop_gradient", "random_wrap", "random_unwrap"})
 _MOVING = "broadcast_in_dim iota slice pad concatenate split stack unstack tile rev dynamic_slice random_bits"
 _FUSED = frozenset([*ELEMENTWISE.split(), *_MOVING.split()])
-# XLA stores the result of these rather than compute it for each reader.
-_COSTLY = frozenset({"div", "erf", "exp", "log", "logistic", "pow", "random_bits", "rsqrt", "sqrt", "tanh"})
+# XLA stores the result of these rather than compute it for each reader. An accelerator has arithmetic to spare.
+_COSTLY = frozenset({"random_bits"})
+_COSTLY_ON_CPU = _COSTLY | {"div", "erf", "exp", "log", "logistic", "pow", "rsqrt", "sqrt", "tanh"}
 
 
 def size_of(values: Iterable[Value]) -> np.ndarray:
@@ -38,16 +39,17 @@ def is_fused(op: Op) -> bool:
 class Fusion:
     """Elementwise ops run inside the kernel that reads them. Products, collectives and loops read from memory."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, platform: str) -> None:
+        self.platform = platform
         self.base: dict[Value, Value] = {}
-        readers = consumers(graph.ops)
+        readers, costly = consumers(graph.ops), _COSTLY_ON_CPU if platform == "cpu" else _COSTLY
         stored = [*graph.inputs, *graph.outputs]
         for op in graph.ops:
             if is_view(op):
                 self.base[op.outputs[0]] = self.base.get(op.inputs[0], op.inputs[0])
             elif not is_fused(op):
                 stored += op.outputs if op.name.startswith(("reduce_", "arg")) else [*op.inputs, *op.outputs]
-            elif op.name in _COSTLY and len(readers.get(op.outputs[0], ())) > 1:
+            elif op.name in costly and len(readers.get(op.outputs[0], ())) > 1:
                 stored += op.outputs
         self.stored = {self.base.get(value, value) for value in stored if value.constant is None}
 
@@ -77,7 +79,7 @@ class Fusion:
             born.update(dict.fromkeys(written, now))
             last.update(dict.fromkeys([*found, *written] if written else [], now))
             for body in op.bodies:
-                steps = Fusion(body).timeline(body.ops, body.outputs, set(body.inputs))
+                steps = Fusion(body, self.platform).timeline(body.ops, body.outputs, set(body.inputs))
                 inner[now] = np.maximum(inner[now], steps.max(axis=0))
         last.update(dict.fromkeys(read(outputs), len(ops)))
         change = np.zeros((len(ops) + 2, 2))

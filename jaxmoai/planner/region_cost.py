@@ -45,7 +45,7 @@ class RegionPricer:
     copies_of_kept = 2
 
     def __init__(self, local: LocalRegion, links: Links, recompute: str) -> None:
-        graph, self._fusion = local.graph, Fusion(local.graph)
+        graph, self._fusion = local.graph, Fusion(local.graph, links.cluster.platform)
         self._timing = Timing(graph, self._fusion, links)
         self._keeping_seconds = self.copies_of_kept / links.cluster.device.memory_rate
         cuts = Cuts(local, dict(zip(graph.ops, self._timing.seconds(1).sum(axis=1), strict=True)))

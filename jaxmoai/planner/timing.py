@@ -68,7 +68,7 @@ class Timing:
         device = self._links.cluster.device
         if op.bodies:
             for body in op.bodies:
-                inner = Fusion(body)
+                inner = Fusion(body, fusion.platform)
                 for nested in body.ops:
                     yield from self._kernels(nested, inner, trips * op.flow.trips)
         elif move := collective_of(op):
