@@ -37,6 +37,7 @@ class Program:
     body: list[Region]
     tail: Region
     dropped: list[str]
+    rolls: bool
 
     def __post_init__(self) -> None:
         ties = []
@@ -101,8 +102,12 @@ def build_program(
     examples: int,
     trained: Sequence[bool],
     layered: Sequence[Value],
+    rolls: bool = True,
 ) -> Program:
-    """`loss` takes the leaves, the batch and the key, and gives the loss first. `layered` leaves may be read by row."""
+    """`loss` takes the leaves, the batch and the key, and gives the loss first. `layered` leaves may be read by row.
+
+    Unless it `rolls` equal layers into loops, the body is one region.
+    """
     tracer = Tracer(layered)
     graph = with_rowwise_indexing(tracer.graph(loss, [*table.leaves, *batch, key]))
     graph = read_by_rows(graph, table, layered)
@@ -117,10 +122,10 @@ def build_program(
     # Float inputs count like activations, so that a first layer that reads them looks like the others.
     activations = phases.from_weights | descendants(graph.ops, (value for value in batch if value.is_float))
     chain = [op for op in phases.body if op.outputs[0] in phases.from_batch and op.outputs[0] in activations]
-    blocks = BlockFinder(chain, phases, table, set(totals)).blocks(0, len(chain))
+    blocks = BlockFinder(chain, phases, table, set(totals)).blocks(0, len(chain)) if rolls else []
     # A custom backward rule need not be linear, so it must see the whole cotangent and not each reader's share.
     once = _read_in_several_places([v for v in ruled if v not in phases.from_batch], phases, chain, blocks, totals)
-    if once:
+    if once and rolls:
         blocks = BlockFinder(chain, phases, table, set(totals), set(once)).blocks(0, len(chain))
     table.close()
 
@@ -129,7 +134,7 @@ def build_program(
     end = Region(inputs, [Port(Role.TOTAL, (value,), value) for value in tail.outputs])
     seeded = [port for port in inputs if port.outer[0] in moving]
     differentiate(end, tail, [*seeded, end.outputs[0]] if seeded else [])
-    return Program(graph, table, list(batch), key, examples, setup, body, end, list(tracer.dropped))
+    return Program(graph, table, list(batch), key, examples, setup, body, end, list(tracer.dropped), rolls)
 
 
 def _has_backward_rule(op: Op) -> bool:

@@ -71,7 +71,9 @@ def _reasons(problem: Problem, best: Estimate) -> Iterator[str]:
     for local in split.regions[1:]:
         if local.region.layers:
             yield _layers(local.region, found[local.region]) + " " + _kept(local, best)
-    if not any(region.layers for region in program.body):
+    if not program.rolls:
+        yield "The step fits on one device as it is written, so its layers are not rolled into a loop."
+    elif not any(region.layers for region in program.body):
         yield "No run of equal layers was found, so the model is compiled as it is written and has no stages."
     if layout.stage > 1:
         yield "The stages share what lies outside those layers, such as embeddings and the loss, by microbatch."

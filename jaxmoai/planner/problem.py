@@ -78,7 +78,7 @@ class Problem:
         return dims
 
 
-def pose(flat: FlatModel, loss: FlatLoss, cluster: Cluster, pins: Pins) -> Problem:
+def pose(flat: FlatModel, loss: FlatLoss, cluster: Cluster, pins: Pins, rolls: bool = True) -> Problem:
     """Traces the loss."""
     params = flat.params
     specs = pins.leaf_specs(params.paths, [value.shape for value in params.values])
@@ -86,9 +86,9 @@ def pose(flat: FlatModel, loss: FlatLoss, cluster: Cluster, pins: Pins) -> Probl
         params.values, [(repr(v), *own) for v, *own in zip(params.values, flat.trained, specs, strict=True)]
     )
     # A leaf whose first dimension is pinned to an axis cannot also be dealt out by layer.
-    layered = [value for value, spec in zip(params.values, specs, strict=True) if not (spec and spec[0])]
+    layered = [value for value, spec in zip(params.values, specs, strict=True) if rolls and not (spec and spec[0])]
     program = build_program(
-        loss, table, loss.batch.values, key_value(), count_examples(loss.batch), flat.trained, layered
+        loss, table, loss.batch.values, key_value(), count_examples(loss.batch), flat.trained, layered, rolls
     )
     trained = [array for array in table.arrays if flat.trained[array.leaves[0]]]
     trained_bytes = sum(value.nbytes for value, on in zip(params.values, flat.trained, strict=True) if on)
@@ -100,4 +100,5 @@ def program_like(trained: Program, loss: FlatLoss) -> Program:
     """The forward pass of another loss, over the arrays that hold the weights of `trained`."""
     table, frozen = trained.table, [False] * len(trained.table.leaves)
     layered = [table.leaves[array.leaves[0]] for array in table.arrays if array.rows and not array.joins_leaves]
-    return build_program(loss, table, loss.batch.values, key_value(), count_examples(loss.batch), frozen, layered)
+    examples = count_examples(loss.batch)
+    return build_program(loss, table, loss.batch.values, key_value(), examples, frozen, layered, trained.rolls)

@@ -11,6 +11,7 @@ from jaxmoai.graph.flat import FlatLoss, FlatModel, Leaves
 from jaxmoai.model import Tree, as_model
 from jaxmoai.planner.describe import describe
 from jaxmoai.planner.forecast import Estimate
+from jaxmoai.planner.layout import Layout
 from jaxmoai.planner.pins import Pins
 from jaxmoai.planner.plan import Plan
 from jaxmoai.planner.problem import Problem, pose
@@ -33,16 +34,32 @@ class Traced:
         problem = self._problem(cluster, saved.pins if saved else pins)
         params, batch = self.flat.params, self.loss.batch
         ranked = [replay(saved, problem, params, batch)] if saved else Search(problem).run()
-        made = describe(problem, ranked, params, batch)
+        if as_written := self._as_written(problem, ranked[0].layout):
+            ranked[0] = as_written
+        made = describe(replace(ranked[0].problem, pins=problem.pins), ranked, params, batch)
         return replace(made, rivals=saved.rivals) if saved else made, ranked[0]
 
-    def _problem(self, cluster: Cluster, pins: Pins) -> Problem:
-        # Pinned specs decide which layers count as equal, so only they call for another trace.
-        specs = tuple(pins.specs.items())
-        if specs not in self._posed:
-            self._posed[specs] = pose(self.flat, self.loss, cluster, pins)
+    def _as_written(self, problem: Problem, layout: Layout) -> Estimate | None:
+        """On one accelerator with room for the whole batch, the step of plain `jax.jit`.
+
+        A loop over layers compiles sooner, but copies what they keep and their gradients in and out of its buffers.
+        """
+        is_alone = layout == Layout() and problem.cluster.platform != "cpu"
+        if not is_alone or problem.pins.recompute == "layer" or not any(each.layers for each in problem.program.body):
+            return None
+        unrolled = self._problem(problem.cluster, replace(problem.pins, recompute="none"), rolls=False)
+        try:
+            return Search(unrolled).only(layout)
+        except PlanError:
+            return None
+
+    def _problem(self, cluster: Cluster, pins: Pins, rolls: bool = True) -> Problem:
+        # Pinned specs decide which layers count as equal, so they call for another trace.
+        key = rolls, *pins.specs.items()
+        if key not in self._posed:
+            self._posed[key] = pose(self.flat, self.loss, cluster, pins, rolls)
             self._check_renewals()
-        return replace(self._posed[specs], cluster=cluster, pins=pins)
+        return replace(self._posed[key], cluster=cluster, pins=pins)
 
     def _check_renewals(self) -> None:
         loss = self.loss
