@@ -52,11 +52,7 @@ def check_state(state: Any, storage: Storage) -> None:
         raise JaxMoaiError(f"The state is not this job's. {remedy}")
     for name, x in state.items():
         like = storage.arrays[name]
-        if (
-            not isinstance(x, jax.Array)
-            or x.shape != like.shape
-            or not x.sharding.is_equivalent_to(like.sharding, x.ndim)
-        ):
+        if not isinstance(x, jax.Array) or x.shape != like.shape or not _lies_as(x, like.sharding):
             raise JaxMoaiError(f"The state's {name} is not laid out as this job's. {remedy}")
         if x.is_deleted():
             raise JaxMoaiError("This state was donated to an earlier step. Use the one that the step returned.")
@@ -114,8 +110,13 @@ def _shard_bytes(shape: tuple[int, ...], dtype: Any, sharding: Any) -> int:
     return int(math.prod(sharding.shard_shape(shape)) * dtype.itemsize)
 
 
+def _lies_as(x: jax.Array, sharding: Any) -> bool:
+    """Every step asks this of every array while the devices wait, so the quick test goes first."""
+    return x.sharding is sharding or x.sharding.is_equivalent_to(sharding, x.ndim)
+
+
 def placed(x: Any, dtype: Any, sharding: Any) -> jax.Array:
-    if isinstance(x, jax.Array) and (x.sharding.is_equivalent_to(sharding, x.ndim) or not x.is_fully_addressable):
+    if isinstance(x, jax.Array) and (_lies_as(x, sharding) or not x.is_fully_addressable):
         return jax.device_put(x.astype(dtype), sharding)
     # Each process takes its own rows, with no check over the network that all were given the same.
     array = np.asarray(x, dtype)
