@@ -1,15 +1,18 @@
 """What XLA makes of a plan."""
 
+import math
 import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import jax
 import optax
 import pytest
 
 import jaxmoai
+from benchmarks import one_gpu
 from benchmarks.yardstick.hlo_cost import MI250, price
 from jaxmoai.cluster import absent_devices, compile_options
 from jaxmoai.cluster.plugin import has_gpu_compiler
@@ -63,3 +66,36 @@ def test_the_gpu_compiler_draws_no_whole_weight_and_sends_gradients_once():
     cost = price(job.lower(devices).compile(compile_options(devices)), MI250)
     once = 32 * 2**20 / MI250.in_node_rate
     assert 0.5 * once < cost.collective_s["reduce-scatter"] < 1.5 * once
+
+
+def _gpus(count):
+    node = jaxmoai.load_cluster("dgx-a100", nodes=1)
+    return replace(node, node=replace(node.node, devices=count))
+
+
+def _written_bytes(compiled):
+    """By the kernels of a program that has no loop."""
+    entry = compiled.as_text().split("\nENTRY ")[1]
+    assert " while(" not in entry
+    results = " ".join(re.findall(r" = (.*?) (?:fusion|custom-call|copy)\(", entry))
+    # cuBLAS's workspace, of type s8, is left out.
+    shapes = re.findall(r"\b(?:bf|f|s|u)(16|32)\[([\d,]+)\]", results)
+    return sum(int(bits) // 8 * math.prod(map(int, sizes.split(","))) for bits, sizes in shapes)
+
+
+@needs_gpu_compiler
+@pytest.mark.slow
+def test_one_gpus_kernels_write_no_more_than_under_plain_jit():
+    model = jaxmoai.models.preset("llama-13b", layers=2, width=512, heads=4, hidden=1536, vocab=512, length=256)
+    batch, key, devices = model.batch(4), jax.random.key(0), absent_devices(_gpus(1))
+    job = jaxmoai.parallelize(model, one_gpu.OPTIMIZER, batch, _gpus(1))
+    params = jax.eval_shape(model.init, key)
+    arguments = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.sharding.SingleDeviceSharding(devices[0])),
+        ((params, jax.eval_shape(one_gpu.OPTIMIZER.init, params)), batch, key),
+    )
+    ours, plain = (
+        _written_bytes(lowered.compile(compile_options(devices)))
+        for lowered in (job.lower(devices), one_gpu.plain_update(model).lower(*arguments))
+    )
+    assert 0.9 <= ours / plain <= one_gpu.MOST_OVER_PLAIN, ours / plain

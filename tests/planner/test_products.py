@@ -6,6 +6,9 @@ import optax
 import pytest
 
 import jaxmoai
+from jaxmoai.graph.ir import Value
+from jaxmoai.graph.trace import trace
+from jaxmoai.planner.fusion import Fusion
 
 A100 = jaxmoai.load_cluster("dgx-a100", nodes=1)
 ALONE = replace(A100, node=replace(A100.node, devices=1))
@@ -38,3 +41,14 @@ def test_a_forecast_carries_its_devices_error_through_a_saved_plan(tmp_path):
     plan_of(512).save(tmp_path / "plan.json")
     assert jaxmoai.load_plan(tmp_path / "plan.json").forecast.error == A100.device.forecast_error > 0
     assert plan_of(512, replace(ALONE, device=replace(ALONE.device, forecast_error=None))).forecast.error is None
+
+
+@pytest.mark.parametrize(("platform", "is_stored"), [("cpu", True), ("cuda", False), ("rocm", False)])
+def test_only_a_cpu_stores_an_exponential_for_its_two_readers(platform, is_stored):
+    def twice(x):
+        y = jnp.exp(x)
+        return y + 1, y * 2
+
+    graph = trace(twice, [Value((8,), jnp.dtype("float32"))])
+    [result] = next(op for op in graph.ops if op.name == "exp").outputs
+    assert (result in Fusion(graph, platform).stored) == is_stored
