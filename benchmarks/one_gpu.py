@@ -19,7 +19,7 @@ import numpy as np
 import optax
 
 import jaxmoai
-from jaxmoai.cluster import Cluster, local_cluster
+from jaxmoai.cluster import Cluster, emulated, local_cluster
 from jaxmoai.units import format_bytes, format_seconds
 
 MOST_OVER_PLAIN = 1.02
@@ -39,7 +39,7 @@ class Scale(NamedTuple):
 
 
 FULL = Scale(width=2048, head_size=128, vocab=32000, length=2048, dtype="bfloat16")
-SMALL = Scale(width=128, head_size=64, vocab=128, length=64, dtype="float32")
+SMALL = Scale(width=96, head_size=48, vocab=128, length=64, dtype="float32")
 SMALL_MEMORY = 20 * 2**20
 
 
@@ -182,6 +182,9 @@ def main(words: list[str] | None = None) -> int:
     cluster = one_device(arguments.mesh, SMALL_MEMORY if arguments.small else None)
     if cluster.platform == "cpu" and not arguments.small:
         parser.error("JAX sees no GPU. Add --small to try the script on the CPU.")
+    if cluster.platform == "cpu":
+        # The CPU stands in for a GPU, so that the plans are a GPU's.
+        cluster = emulated(replace(cluster, platform="cuda"))
     scale = SMALL if arguments.small else FULL
     print(f"{jax.local_devices()[0].device_kind}, JAX {jax.__version__}\n")
     ratio = over_plain(cluster, scale, max(1, arguments.repeats))

@@ -182,7 +182,7 @@ class Job:
         return Lowering(self._recipe, self.flat_loss, self._state, make_mesh(list(devices), self.plan.layout.mesh))
 
     def _wait_for(self, next_in_flight: Any) -> None:
-        """Programs that overtake each other can deadlock on fake devices. An accelerator queues them in order."""
-        if self.mesh.devices.flat[0].platform == "cpu":
+        """Programs that overtake each other can deadlock on several fake devices. Elsewhere they only queue."""
+        if self.mesh.size > 1 and self.mesh.devices.flat[0].platform == "cpu":
             jax.block_until_ready((self._in_flight, next_in_flight))
         self._in_flight = None

@@ -38,6 +38,10 @@ def parse_seconds(text: object, name: str) -> float:
     return float(_parse(text, name, lambda unit: _SECONDS.get(unit), '"5 us", "10 min" or "300 days"', least=0))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def format_bytes(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if abs(size) < 1024:

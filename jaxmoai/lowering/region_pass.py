@@ -143,7 +143,7 @@ class RegionPass:
             for p in ends
         ]
         # With no loop between the two passes, XLA would find the first computation of a value and keep that.
-        if self.schedule.ticks * self.schedule.chunk == 1 and not in_one_go:
+        if self.schedule.ticks * self.schedule.chunk == 1 and not in_one_go and local.run_again(self.segments[0][1]):
             entered, self.kept, arriving = lax.optimization_barrier((list(self.entered.values()), self.kept, arriving))
             self.entered = dict(zip(self.entered, entered, strict=True))
 

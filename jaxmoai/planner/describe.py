@@ -12,7 +12,7 @@ from jaxmoai.planner.plan import Parameter, Plan, Rival
 from jaxmoai.planner.problem import Problem
 from jaxmoai.planner.schedule import Schedule, schedules
 from jaxmoai.planner.split import LocalRegion
-from jaxmoai.units import format_bytes
+from jaxmoai.units import counted, format_bytes
 
 
 def describe(problem: Problem, ranked: Sequence[Estimate], params: Leaves, batch: Leaves) -> Plan:
@@ -60,7 +60,7 @@ def _reasons(problem: Problem, best: Estimate) -> Iterator[str]:
     if problem.pins:
         yield f"Pinned: {problem.pins}."
     if idle := problem.cluster.device_count - layout.devices:
-        yield f"{idle:,} devices stay idle: with a batch of {program.examples:,}, no layout that uses them is faster."
+        yield f"No layout on more devices is faster for a batch of {program.examples:,}, which leaves {idle:,} idle."
     examples = program.examples // (layout.batch_parts * layout.expert)
     pace = f"in {layout.microbatches} microbatches of {examples:,}" if layout.microbatches > 1 else "at once"
     yield f"A replica takes {examples * layout.microbatches:,} of the {program.examples:,} examples, {pace}."
@@ -106,14 +106,14 @@ def _layers(region: Region, schedule: Schedule) -> str:
 def _kept(local: LocalRegion, best: Estimate) -> str:
     forward = [op for op in needed_ops(local.graph.ops, local.results) if op.name in PRODUCTS]
     phrases = []
-    segments = best.keeping[local.region].segments
+    segments, chunk = best.keeping[local.region].segments, best.keeping[local.region].schedule.chunk
     for count, level in segments:
-        again = set(needed_ops(local.graph.ops, local.cotangents.values(), set(level.kept)))
+        again = set(local.run_again(level.kept))
         share = sum(product_flops(op) for op in forward if op in again) / max(1, sum(map(product_flops, forward)))
-        who = "In each layer it keeps" if len(segments) == 1 else f"In {count} of those layers it keeps"
+        who = "In each layer it keeps" if len(segments) == 1 else f"In {count} of every {chunk} layers it keeps"
         phrases.append(
-            f"{who} {len(level.kept)} values ({format_bytes(level.nbytes)} a microbatch), and {share:.0%} of the "
-            "forward products run again."
+            f"{who} {counted(len(level.kept), 'value')} ({format_bytes(level.nbytes)} a microbatch), and "
+            f"{share:.0%} of the forward products run again."
         )
     return " ".join(phrases)
 

@@ -36,6 +36,14 @@ def is_fused(op: Op) -> bool:
     return is_view(op) or op.name in _FUSED or (move_of(op) is not None and collective_of(op) is None)
 
 
+def _widened(op: Op) -> list[tuple[Value, float]]:
+    """A product of unequal types reads a wider copy of an operand, which XLA makes once for all such products."""
+    if op.name != "dot_general":
+        return []
+    widest = max(value.dtype.itemsize for value in op.inputs)
+    return [(value, widest / value.dtype.itemsize) for value in op.inputs if value.dtype.itemsize < widest]
+
+
 class Fusion:
     """Elementwise ops run inside the kernel that reads them. Products, collectives and loops read from memory."""
 
@@ -67,6 +75,7 @@ class Fusion:
         sources: dict[Value, set[Value]] = {}
         born: dict[Value, int] = {}
         last: dict[Value, int] = {}
+        widened: dict[tuple[Value, float], list[int]] = {}
         inner = np.zeros((len(ops) + 1, 2))
 
         def read(values: Iterable[Value]) -> set[Value]:
@@ -78,6 +87,8 @@ class Fusion:
             sources.update((value, found) for value in op.outputs if value not in self.stored)
             born.update(dict.fromkeys(written, now))
             last.update(dict.fromkeys([*found, *written] if written else [], now))
+            for value, factor in _widened(op):
+                widened.setdefault((self.base.get(value, value), factor), []).append(now)
             for body in op.bodies:
                 steps = Fusion(body, self.platform).timeline(body.ops, body.outputs, set(body.inputs))
                 inner[now] = np.maximum(inner[now], steps.max(axis=0))
@@ -88,4 +99,7 @@ class Fusion:
                 size = size_of([value])
                 change[born.get(value, 0)] += size
                 change[end + 1] -= size
+        for (value, factor), times in widened.items():
+            change[times[0]] += factor * size_of([value])
+            change[times[-1] + 1] -= factor * size_of([value])
         return change.cumsum(axis=0)[:-1] + inner

@@ -17,7 +17,7 @@ from jaxmoai.planner.forecast import USABLE_MEMORY
 from jaxmoai.planner.pins import Pins
 from jaxmoai.planner.plan import Plan, Rival
 from jaxmoai.planner.traced import Traced
-from jaxmoai.units import format_bytes, format_seconds
+from jaxmoai.units import counted, format_bytes, format_seconds
 
 # Past the cluster's own size, the search for the least nodes ends at this multiple of those that the state fills.
 _MOST_GROWTH = 16
@@ -53,7 +53,7 @@ def least_nodes(traced: Traced, cluster: Cluster, pins: Pins) -> tuple[Plan, str
         least = bisect.bisect_left(range(high), True, lo=max([low, *(n + 1 for n in tries if n < high)]), key=fits)
     plan = outcome(least)
     assert isinstance(plan, Plan)
-    text = f"It needs at least {_nodes(least)} of {cluster.name}"
+    text = f"It needs at least {counted(least, 'node')} of {cluster.name}"
     text += f", which has only {cluster.nodes:,}." if least > cluster.nodes else "."
     if least > low:
         text += f" On {least - 1:,}: {outcome(least - 1)}"
@@ -80,7 +80,7 @@ def scaling(outcomes: Mapping[int, Plan | PlanError], tokens_per_step: int, toke
     first = plans[min(plans)]
     head = f"Forecasts on {first.cluster.name}, with {tokens_per_step:,} tokens in each step"
     error = f"Forecast error: {error_text(first)}."
-    notes = [f"On {_nodes(nodes)}: {outcomes[nodes]}" for nodes in sorted(outcomes.keys() - plans.keys())]
+    notes = [f"On {counted(nodes, 'node')}: {outcomes[nodes]}" for nodes in sorted(outcomes.keys() - plans.keys())]
     return "\n\n".join([f"{head}\n{table(rows)}", error, *(textwrap.fill(note, WIDTH) for note in notes)])
 
 
@@ -101,11 +101,12 @@ def time_for(plan: Plan, tokens_per_step: int, tokens: int) -> str:
             if error
             else []
         ),
-        ("Node-hours", f"{seconds / 3600 * cluster.nodes:,.1f} on {_nodes(cluster.nodes)}"),
+        ("Node-hours", f"{seconds / 3600 * cluster.nodes:,.1f} on {counted(cluster.nodes, 'node')}"),
     ]
     if cluster.failure_rate:
         rows.append(("Faults to expect", f"{seconds * cluster.failure_rate:,.1f}, at the cluster file's rate"))
-    return f"For {tokens:,} tokens\n{table(rows)}"
+    advice = "jaxmoai's own steps may miss by more than other software's runs, so time a few before you book."
+    return f"For {tokens:,} tokens\n{table(rows)}" + f"\n\n{advice}" * bool(error)
 
 
 def why_not(traced: Traced, plan: Plan, wishes: Mapping[str, Any]) -> str:
@@ -125,7 +126,3 @@ def why_not(traced: Traced, plan: Plan, wishes: Mapping[str, Any]) -> str:
         cause = why_it_lost(plan, Rival(other.layout, other.forecast))
         answer = f"Its best layout is forecast to take {max(0, ratio - 1):.1%} longer: {cause}."
     return f"{question} {answer}\n\n{difference(plan, other, ('chosen', 'asked for'))}"
-
-
-def _nodes(count: int) -> str:
-    return f"{count:,} node{'s' * (count != 1)}"

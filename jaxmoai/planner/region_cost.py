@@ -14,7 +14,7 @@ from jaxmoai.planner.timing import Links, Timing
 
 RECOMPUTE = ("auto", "none", "layer")
 # XLA's order of ops differs from ours, and it leaves gaps between buffers.
-_WORKING_MARGIN = 1.25
+WORKING_MARGIN = 1.25
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class RegionPricer:
 
     def cost(self, scale: int) -> RegionCost:
         def peak(timeline: np.ndarray) -> float:
-            return _WORKING_MARGIN * float(at_scale(timeline, scale).max())
+            return WORKING_MARGIN * float(at_scale(timeline, scale).max())
 
         by_kind = self._timing.seconds(scale)
         seconds, levels = by_kind.sum(axis=1), []

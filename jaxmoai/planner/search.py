@@ -13,7 +13,7 @@ from jaxmoai.planner.layout import Layout
 from jaxmoai.planner.problem import Problem
 from jaxmoai.planner.space import Space
 from jaxmoai.planner.split import Split
-from jaxmoai.units import format_bytes
+from jaxmoai.units import counted, format_bytes
 
 # The chosen mesh and its runners-up.
 MESHES_SHOWN = 7
@@ -163,7 +163,7 @@ class Search:
         kinds = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in forecast.memory.items() if size)
         fixes = f"Remove some of the pins ({self.pins}), or use" if self.pins else "Use"
         return (
-            f"The model does not fit on {cluster.name} with {cluster.device_count:,} devices of "
+            f"The model does not fit on {cluster.name} with {counted(cluster.device_count, 'device')} of "
             f"{format_bytes(cluster.device.memory)}, of which a plan may use {USABLE_MEMORY:.0%}. The leanest layout "
             f"({leanest.layout}) needs {format_bytes(forecast.peak_bytes)} on a device: {kinds}. {fixes} more nodes, "
             "shorter sequences or an optimizer with less state."

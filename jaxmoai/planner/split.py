@@ -1,12 +1,12 @@
 """Split every region of a program over the batch and the model's axes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from jaxmoai.graph.digits import SUM, Digit, Holding, Partial, shifted
-from jaxmoai.graph.ir import Graph, Value
+from jaxmoai.graph.ir import Graph, Op, Value, needed_ops
 from jaxmoai.graph.phases import coarsest_parts
 from jaxmoai.graph.program import Program
 from jaxmoai.graph.regions import Port, Region, Role
@@ -34,6 +34,11 @@ class LocalRegion:
         self.results = self.graph.outputs[: len(region.outputs)]
         self.seeds = dict(zip(_moving(region.outputs), inputs[len(region.inputs) :], strict=True))
         self.cotangents = dict(zip(_moving(region.inputs), outputs[len(region.outputs) :], strict=True))
+
+    def run_again(self, kept: Iterable[Value]) -> list[Op]:
+        """The forward ops that the backward pass repeats."""
+        backward = set(needed_ops(self.graph.ops, self.cotangents.values(), set(kept)))
+        return [op for op in needed_ops(self.graph.ops, self.results) if op in backward]
 
 
 class Split:

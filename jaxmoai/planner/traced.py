@@ -1,6 +1,7 @@
 """A training step that is traced once, and planned as often as is asked."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import optax
@@ -9,13 +10,14 @@ from jaxmoai.cluster import Cluster
 from jaxmoai.errors import JaxMoaiError, PlanError
 from jaxmoai.graph.flat import FlatLoss, FlatModel, Leaves
 from jaxmoai.model import Tree, as_model
+from jaxmoai.planner.as_written import as_written
 from jaxmoai.planner.describe import describe
 from jaxmoai.planner.forecast import Estimate
 from jaxmoai.planner.layout import Layout
 from jaxmoai.planner.pins import Pins
 from jaxmoai.planner.plan import Plan
 from jaxmoai.planner.problem import Problem, pose
-from jaxmoai.planner.replay import replay
+from jaxmoai.planner.saved import check_saved
 from jaxmoai.planner.search import Search
 
 
@@ -33,25 +35,16 @@ class Traced:
             raise PlanError(f"A saved plan fixes the whole layout, so it cannot take the pins {pins}. Leave out one.")
         problem = self._problem(cluster, saved.pins if saved else pins)
         params, batch = self.flat.params, self.loss.batch
-        ranked = [replay(saved, problem, params, batch)] if saved else Search(problem).run()
-        if as_written := self._as_written(problem, ranked[0].layout):
-            ranked[0] = as_written
-        made = describe(replace(ranked[0].problem, pins=problem.pins), ranked, params, batch)
+        if saved:
+            check_saved(saved, cluster, params, batch)
+        may_run_at_once = not saved or saved.layout == Layout()
+        if may_run_at_once and (whole := as_written(problem, partial(self._problem, cluster, problem.pins, False))):
+            ranked = [whole]
+        else:
+            # Under a saved layout, what is recomputed is chosen again for this cluster's memory.
+            ranked = [Search(problem).only(saved.layout)] if saved else Search(problem).run()
+        made = describe(ranked[0].problem, ranked, params, batch)
         return replace(made, rivals=saved.rivals) if saved else made, ranked[0]
-
-    def _as_written(self, problem: Problem, layout: Layout) -> Estimate | None:
-        """On one accelerator with room for the whole batch, the step of plain `jax.jit`.
-
-        A loop over layers compiles sooner, but copies what they keep and their gradients in and out of its buffers.
-        """
-        is_alone = layout == Layout() and problem.cluster.platform != "cpu"
-        if not is_alone or problem.pins.recompute == "layer" or not any(each.layers for each in problem.program.body):
-            return None
-        unrolled = self._problem(problem.cluster, replace(problem.pins, recompute="none"), rolls=False)
-        try:
-            return Search(unrolled).only(layout)
-        except PlanError:
-            return None
 
     def _problem(self, cluster: Cluster, pins: Pins, rolls: bool = True) -> Problem:
         # Pinned specs decide which layers count as equal, so they call for another trace.

@@ -51,8 +51,6 @@ class _Read(NamedTuple):
 class WeightPricer:
     def __init__(self, problem: Problem, split: Split) -> None:
         self.problem, self.split, self.rate = problem, split, problem.cluster.device.memory_rate
-        # A step that runs as it is written hands its gradients straight to the optimizer.
-        self._adds_up = split.program.rolls
         self._reads = {local.region: self._read(local, local.region.inputs) for local in split.regions}
         # A tied weight is held once, however many regions read it.
         firsts = {port.use: port for local in split.regions for port in local.region.inputs}.values()
@@ -110,7 +108,7 @@ class WeightPricer:
             if supply.is_trained:
                 nbytes = supply.elements(supply.summed) * supply.gradient_dtype.itemsize
                 cost.exchange += seconds(supply, supply.moves_out, supply.gradient_dtype.itemsize)
-                cost.memory["gradients"] += nbytes * self._adds_up
+                cost.memory["gradients"] += nbytes
                 cost.finish_bytes = max(cost.finish_bytes, nbytes * bool(supply.moves_out))
         for local in self.split.regions:
             folded = self._read(
@@ -126,7 +124,7 @@ class WeightPricer:
         scatter = folded.scatters * latency + folded.gradient_bytes * seconds_per_byte
         added = read.gradient_bytes - folded.gradient_bytes * (1 - 1 / layout.fsdp)
         copied = read.nbytes if region.layers else folded.nbytes * (layout.fsdp > 1)
-        return PerRun(gather, scatter, 2 * added * self._adds_up / self.rate, copied)
+        return PerRun(gather, scatter, 2 * added / self.rate, copied)
 
     def _read(self, local: LocalRegion, ports: Sequence[Port]) -> _Read:
         sizes = [local.values[port].nbytes for port in ports if port.use]

@@ -1,16 +1,20 @@
 """On one accelerator with room to spare, the step is that of plain `jax.jit`, with no loop over the layers."""
 
+import itertools
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from one_device import DESCENT, assert_same_steps, checked_job, random_params, steps_on_one_device
-from zoo import MIXING, MLP, ZOO, layered, mlp
+from zoo import MLP, ZOO, layered, mlp
 
 import jaxmoai
 from jaxmoai.cluster import emulated
+from jaxmoai.planner.as_written import MOST_LAYERS
+from jaxmoai.planner.forecast import USABLE_MEMORY
 
 AS_WRITTEN = "as it is written, so its layers are not rolled"
 NODE = jaxmoai.load_cluster("dgx-a100", nodes=1)
@@ -23,7 +27,7 @@ def with_memory(nbytes):
 
 @pytest.mark.parametrize("name", ["scanned", "custom_derivatives", "nonlinear_loss", "weight_penalty", "moe"])
 def test_it_matches_one_device(name):
-    job = checked_job(*(ZOO | MIXING)[name](), cluster=ONE)
+    job = checked_job(*ZOO[name](), cluster=ONE)
     assert AS_WRITTEN in job.plan.explain()
 
 
@@ -56,3 +60,48 @@ def test_layers_are_rolled_where_they_must_be_recomputed():
     tight = plan(with_memory(0.8 * roomy.forecast.peak_bytes), microbatches=1)
     assert AS_WRITTEN not in tight.explain()
     assert tight.forecast.peak_bytes < 0.8 * roomy.forecast.peak_bytes
+
+
+SIDE = 1024
+
+
+def chain(widths, examples, cluster=ONE, trains_all=True, **pins):
+    """The plan for bfloat16 weights. If only a scale is trained, the activations are float32."""
+
+    def init(key):
+        return {"scale": jnp.ones(()), "chain": [jnp.zeros(pair, jnp.bfloat16) for pair in itertools.pairwise(widths)]}
+
+    def loss(params, x, key):
+        x = (x * params["scale"]).astype(jnp.bfloat16 if trains_all else jnp.float32)
+        for weight in params["chain"]:
+            x = jnp.tanh(x @ weight)
+        return jnp.mean(x.astype(jnp.float32) ** 2)
+
+    model = jaxmoai.Model(init, loss, trainable={"scale": True, "chain": trains_all})
+    batch = jax.ShapeDtypeStruct((examples, widths[0]), jnp.float32)
+    return jaxmoai.parallelize(model, optax.adam(0.1), batch, cluster, **pins).plan
+
+
+def test_it_is_found_where_no_loop_would_fit():
+    roomy = chain([SIDE] * 9, 4)
+    tight = with_memory(1.01 * roomy.forecast.peak_bytes / USABLE_MEMORY)
+    with pytest.raises(jaxmoai.PlanError, match="with 1 device of"):
+        chain([SIDE] * 9, 4, tight, recompute="layer")
+    assert chain([SIDE] * 9, 4, tight).forecast == chain([SIDE] * 9, 4, tight, plan=roomy).forecast == roomy.forecast
+
+
+@pytest.mark.parametrize("widths", [[SIDE] * 9, range(SIDE, SIDE + 9)], ids=["equal", "unequal"])
+def test_memory_is_told_by_kind_at_its_peak(widths):
+    few, many = (chain(widths, examples).forecast.memory for examples in (4, 64 * SIDE))
+    assert few["gradients"] == pytest.approx(few["weights"], rel=0.01)
+    # Each of the 8 layers keeps its result, of 2 bytes a number.
+    assert 8 <= many["activations"] / (64 * SIDE * SIDE * 2) <= 17
+
+
+def test_the_wider_copies_of_frozen_weights_are_counted():
+    memory = chain([SIDE] * 9, 4, trains_all=False).forecast.memory
+    assert 2 <= memory["working"] / memory["weights"] <= 2.6
+
+
+def test_a_very_deep_model_keeps_its_loop():
+    assert AS_WRITTEN not in chain([8] * (MOST_LAYERS + 4), 4).explain()

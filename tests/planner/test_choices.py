@@ -36,7 +36,8 @@ def test_a_model_that_fits_easily_recomputes_no_product():
 
 def test_recomputation_just_fills_the_memory():
     pins = {"stages": 1, "fsdp": 1, "tensor": 1, "context": 1, "microbatches": 1}
-    lean, rich = (plan_for(wide(), recompute=how, **pins).forecast for how in ("layer", "none"))
+    lean, rich, none = (plan_for(wide(), recompute=how, **pins).forecast for how in ("layer", "auto", "none"))
+    assert rich.seconds <= none.seconds
     times = [lean.seconds]
     for share in (0.25, 0.5, 0.75):
         room = lean.peak_bytes + share * (rich.peak_bytes - lean.peak_bytes)

@@ -86,8 +86,10 @@ def _written_bytes(compiled):
 @needs_gpu_compiler
 @pytest.mark.slow
 def test_one_gpus_kernels_write_no_more_than_under_plain_jit():
-    model = jaxmoai.models.preset("llama-13b", layers=2, width=512, heads=4, hidden=1536, vocab=512, length=256)
-    batch, key, devices = model.batch(4), jax.random.key(0), absent_devices(_gpus(1))
+    """The square root takes the step through two passes, which is the harder case."""
+    llama = jaxmoai.models.preset("llama-13b", layers=2, width=512, heads=4, hidden=1536, vocab=512, length=256)
+    model = jaxmoai.Model(llama.init, lambda *arguments: jax.tree.leaves(llama.loss(*arguments))[0] ** 0.5)
+    batch, key, devices = llama.batch(4), jax.random.key(0), absent_devices(_gpus(1))
     job = jaxmoai.parallelize(model, one_gpu.OPTIMIZER, batch, _gpus(1))
     params = jax.eval_shape(model.init, key)
     arguments = jax.tree.map(

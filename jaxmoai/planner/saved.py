@@ -1,16 +1,12 @@
-"""Follow a saved plan, after checking that it was made for this model and batch."""
+"""Check that a saved plan was made for this model and batch, and has its devices."""
 
+from jaxmoai.cluster import Cluster
 from jaxmoai.errors import PlanError
 from jaxmoai.graph.flat import Leaves
-from jaxmoai.planner.forecast import Estimate
 from jaxmoai.planner.plan import Plan
-from jaxmoai.planner.problem import Problem
-from jaxmoai.planner.search import Search
 
 
-def replay(plan: Plan, problem: Problem, params: Leaves, batch: Leaves) -> Estimate:
-    """What is recomputed is chosen again, for the memory of the problem's cluster."""
-    layout, cluster = plan.layout, problem.cluster
+def check_saved(plan: Plan, cluster: Cluster, params: Leaves, batch: Leaves) -> None:
     saved = (
         ("parameter", {each.path: each.shape for each in plan.parameters}, params),
         ("batch array", plan.batch, batch),
@@ -23,9 +19,8 @@ def replay(plan: Plan, problem: Problem, params: Leaves, batch: Leaves) -> Estim
                     f"The saved plan was made for other shapes: the {kind} {path!r} is {shapes.get(path, 'absent')} in "
                     f"it and {found.get(path, 'absent')} here. Leave it out to plan again."
                 )
-    if layout.devices > cluster.device_count:
+    if plan.layout.devices > cluster.device_count:
         raise PlanError(
-            f"The saved plan needs {layout.devices:,} devices, but {cluster.name} has {cluster.device_count:,}. "
+            f"The saved plan needs {plan.layout.devices:,} devices, but {cluster.name} has {cluster.device_count:,}. "
             "Leave it out to plan again, or use more nodes."
         )
-    return Search(problem).only(layout)
