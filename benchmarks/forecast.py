@@ -14,7 +14,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 os.environ["JAX_PLATFORMS"] = "cpu"
 
-from benchmarks.published.rows import RUNS, Run, read_rows
+from benchmarks.published.rows import RUNS, Run, doubts, read_rows
 from benchmarks.published.software import Habits
 from benchmarks.published.stack import best_outcome
 from jaxmoai.errors import JaxMoaiError
@@ -33,6 +33,7 @@ def print_forecasts(path: Path) -> bool:
             writer.writerow([row["id"], "", ""])
             all_read = False
         else:
+            sys.stderr.writelines(f"Row {row['id']!r:.60}: {doubt}\n" for doubt in doubts(row))
             writer.writerow([row["id"], *((f"{outcome.tokens_per_s:.1f}", "ok") if outcome.fits else ("", "oom"))])
     return all_read
 

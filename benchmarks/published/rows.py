@@ -56,6 +56,21 @@ class Run:
         return cls(_shape(row).padded_for(methods[0].tensor), _cluster(row), methods)
 
 
+def doubts(row: Row) -> Iterator[str]:
+    """What a forecast of this row takes otherwise than it is written."""
+    arch, dtype, (data, tensor, stages) = _word(row, "arch"), _word(row, "dtype"), _axes(row)
+    if arch and not any(known in arch for known in ("gpt", *_GATED)):
+        yield f"arch {arch!r:.40} is unknown, and is taken for gpt."
+    if dtype and not any(known in dtype for known in ("16", "32", "fp8")):
+        yield f"dtype {dtype!r:.40} is unknown, and is taken for bf16."
+    if (devices := data * tensor * stages) != _count(row, "devices", devices):
+        yield f"its layout takes {devices:,} devices, which is the number that is forecast."
+    if stages > _count(row, "layers"):
+        yield "it has more stages than layers, so some stay idle."
+    if _count(row, "global_batch") % (at_once := data * _count(row, "micro_batch", 1)):
+        yield f"global_batch is rounded up to a multiple of {at_once:,}."
+
+
 def _shape(row: Row) -> Shape:
     width = _count(row, "width")
     heads, is_gated = _count(row, "heads", max(1, width // 128)), any(a in _word(row, "arch") for a in _GATED)
@@ -107,6 +122,8 @@ def _methods(row: Row) -> Iterator[Method]:
     examples = -(-_count(row, "global_batch") // data)
     zero, splits_tokens = int(_number(row, "zero", 1)), _flag(row, "sequence_parallel", True)
     recompute = _word(row, "recompute")
+    if zero > 3:
+        raise JaxMoaiError(f"zero is {zero}. Write a ZeRO stage from 0 to 3.")
     if recompute not in ("", *RECOMPUTE):
         raise JaxMoaiError(f"recompute is {recompute!r:.40}. {suggest(recompute, RECOMPUTE)}")
     software = software_of(

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import forecast
 from benchmarks.published.fit import scores
-from benchmarks.published.rows import RUNS, Run, read_rows
+from benchmarks.published.rows import RUNS, Run, doubts, read_rows
 from benchmarks.published.software import Habits
 from benchmarks.published.stack import best_outcome
 from jaxmoai import JaxMoaiError
@@ -101,6 +101,21 @@ def test_a_bad_row_is_named_and_the_others_go_on(tmp_path, capsys):
     ]
     assert float(printed[1]["tokens_per_s"]) == pytest.approx(outcome(LLAMA).tokens_per_s, abs=0.1)
     assert all(cause in err for cause in ("layers is 'many'", "'Abacus' is unknown", "tensor is '0'"))
+
+
+@pytest.mark.parametrize(
+    ("change", "doubt"),
+    [
+        ({"arch": "t5"}, "taken for gpt"),
+        ({"dtype": "int4"}, "taken for bf16"),
+        ({"data": "4096"}, "its layout takes"),
+        ({"layers": "1", "pipeline": "2", "data": ""}, "more stages than layers"),
+        ({"global_batch": "1"}, "rounded up"),
+    ],
+)
+def test_what_is_taken_otherwise_than_written_is_said(change, doubt):
+    assert not list(doubts(LLAMA))
+    assert doubt in " ".join(doubts(LLAMA | change))
 
 
 @pytest.mark.parametrize(("text", "message"), [(None, "cannot be read"), ("", "no column 'id'"), ("a;b", "no column")])
