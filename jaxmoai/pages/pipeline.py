@@ -31,7 +31,7 @@ def pipeline_card(layout: Layout) -> Element:
     note = (
         f"A wave of {layout.wave_size:,} microbatches goes {rounds} the {layout.stage} stages in {schedule.ticks:,} "
         f"ticks and then back, {times} a step. A stage waits for {1 - schedule.useful_share:.1%} of the ticks, and "
-        "longer if the layers divide unevenly. Of several runs of equal layers, this is the longest."
+        "longer if the layers divide unevenly. Only the longest run of equal layers is drawn."
     )
     if schedule.ticks * schedule.stages > _MOST_CELLS:
         return card(title, f"{note} It is too long to draw.")

@@ -10,7 +10,7 @@ from jaxmoai.pages.pipeline import pipeline_card
 from jaxmoai.planner import explain
 from jaxmoai.planner.forecast import USABLE_MEMORY
 from jaxmoai.planner.plan import Plan, Rival
-from jaxmoai.units import format_bytes, format_seconds
+from jaxmoai.units import counted, format_bytes, format_seconds
 
 
 def plan_page(plan: Plan, name: str, tokens_per_step: int | None) -> str:
@@ -18,7 +18,7 @@ def plan_page(plan: Plan, name: str, tokens_per_step: int | None) -> str:
     examples = next((shape[0] for shape in plan.batch.values() if shape), 0)
     subtitle = (
         f"{explain.parameter_count(plan):,} parameters and a batch of {examples:,}, on {cluster.nodes:,} × "
-        f"{cluster.devices_per_node} devices ({cluster.device.name}). Times and sizes are forecasts."
+        f"{counted(cluster.devices_per_node, 'device')} ({cluster.device.name}). Times and sizes are forecasts."
     )
     speed = ("Tokens", tokens_per_step) if tokens_per_step else ("Examples", examples)
     error = "error not checked" if forecast.error is None else f"median error {forecast.error:.0%}"

@@ -153,9 +153,11 @@ def _compute_against_exchange(run: Path, history: History, plan: Plan | None, si
     step = history.median("seconds", since)
     note = f"{no_plan} " + f"The median step took {format_seconds(step)}." * (step > 0)
     if trace := newest_trace(run):
-        heading = tag("h3", f"Measured over steps {trace.steps}, on all of process 0's devices")
+        heading = tag("h3", f"Measured: the sum over steps {trace.steps} and all of process 0's devices")
         parts += [heading, breakdown(trace.seconds, format_seconds, fills=fills)]
         note += " In the trace, exchange includes waiting for other devices."
+        first = trace.steps.partition(" ")[0]
+        note += " Another plan made the traced steps." * (first.isdecimal() and int(first) < since)
     else:
         note += " To have the split measured, train with --profile A:B."
     return card("Compute against exchange", note.strip(), *parts, half=True)

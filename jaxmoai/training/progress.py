@@ -42,7 +42,14 @@ _TROUBLE = {
 
 def sentence(entry: Entry) -> str:
     """An event in words, or nothing for one that is not shown."""
+    if entry["event"] == "settings_changed":
+        return "\n".join(_change(name, *values) for name, values in dict(entry["changes"]).items())
     return (_NEWS | _TROUBLE).get(entry["event"], "").format(**entry)
+
+
+def _change(name: str, *values: object) -> str:
+    old, new = ("unset" if value is None else value for value in values)
+    return f"Changed since the last start: {name}, from {old} to {new}."
 
 
 @contextmanager
@@ -94,11 +101,7 @@ class ProgressDisplay:
         self._summary = entry.get("summary", self._summary)
         if event == "step":
             self._show_step(entry)
-        elif event == "settings_changed":
-            for name, values in entry["changes"].items():
-                old, new = ("unset" if value is None else value for value in values)
-                print(f"Changed since the last start: {name}, from {old} to {new}.", flush=True)
-        elif event in _NEWS:
+        elif event in _NEWS or event == "settings_changed":
             print(sentence(entry), flush=True)
         elif event in _TROUBLE:
             print(sentence(entry), file=sys.stderr, flush=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxmoai.cluster import absent_devices, compile_options
 from jaxmoai.job import Job
-from jaxmoai.units import format_bytes, format_seconds
+from jaxmoai.units import counted, format_bytes, format_seconds
 
 _COLLECTIVE = re.compile(r" = (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?\(")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
@@ -24,7 +24,7 @@ def compile_report(job: Job) -> str:
     is_gpu = devices[0].platform == "gpu"
     exchange = sum(forecast.time[kind] for kind in _EXCHANGE_KINDS)
     lines = [
-        f"Compiled by XLA's {'GPU' if is_gpu else 'CPU'} compiler for {count:,} devices in {took:.0f} s",
+        f"Compiled by XLA's {'GPU' if is_gpu else 'CPU'} compiler for {counted(count, 'device')} in {took:.0f} s",
         f"  Memory       XLA {format_bytes(peak)}, forecast {format_bytes(forecast.peak_bytes)}",
         f"  Collectives  forecast {format_seconds(exchange)} a step. XLA runs, on each device:",
     ]

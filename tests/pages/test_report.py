@@ -15,7 +15,7 @@ from jaxmoai.pages import report_page
 from jaxmoai.pages.history import History
 from jaxmoai.pages.ledger import Ledger
 from jaxmoai.pages.plot import Curve, plot
-from jaxmoai.pages.traces import newest_trace
+from jaxmoai.pages.traces import Trace, newest_trace
 
 START = EVENTS[:2]
 
@@ -108,6 +108,19 @@ def test_a_long_curve_is_small_and_keeps_a_spike():
     top = drawing.find(".//text[.='10']")
     assert len(band) < 1000
     assert min(band) == pytest.approx(float(top.get("y")), abs=5)
+
+
+@pytest.mark.parametrize(("steps", "is_old"), [("1 to 2", True), ("3 to 4", False)])
+def test_a_trace_of_an_earlier_plan_is_marked(steps, is_old, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxmoai.pages.report.newest_trace", lambda run: Trace(steps, {"compute": 1.0}))
+    events = [each | {"summary": "b"} if each["time"] == 128 else each for each in EVENTS]
+    page = report_page(write_run(tmp_path / "run", events=events))[0]
+    assert ("Another plan made the traced steps." in page) == is_old
+
+
+def test_changed_settings_are_told_in_words(tmp_path):
+    events = [*EVENTS, event("settings_changed", 139, changes={"steps": [4, 8], "profile": ["3:5", None]})]
+    assert "profile, from 3:5 to unset." in report_page(write_run(tmp_path / "run", events=events))[0]
 
 
 @pytest.mark.parametrize("exchanges", [False, True])
