@@ -33,7 +33,9 @@ def read_rows(path: Path) -> list[Row]:
             text = file.read(_MOST_BYTES + 1)
         if len(text) > _MOST_BYTES:
             raise JaxMoaiError(f"{path} is over {_MOST_BYTES >> 20} MiB. Split it.")
-        reader = csv.DictReader(text.splitlines(keepends=True), restval="")
+        header, *lines = text.splitlines(keepends=True) or [""]
+        delimiter = max(",;\t", key=header.count)
+        reader = csv.DictReader([header.lower(), *lines], restval="", delimiter=delimiter)
         rows = [{name.strip(): cell.strip() for name, cell in row.items() if name} for row in reader]
     except (OSError, csv.Error) as error:
         raise JaxMoaiError(f"{path} cannot be read: {error}. Give a CSV file like {RUNS}.") from None

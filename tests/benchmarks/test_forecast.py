@@ -118,6 +118,12 @@ def test_what_is_taken_otherwise_than_written_is_said(change, doubt):
     assert doubt in " ".join(doubts(LLAMA | change))
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_spreadsheets_delimiter_and_capitals_are_read(delimiter, tmp_path):
+    (path := tmp_path / "runs.csv").write_text("ID,Layers\nRun A,2\n".replace(",", delimiter))
+    assert read_rows(path) == [{"id": "Run A", "layers": "2"}]
+
+
 @pytest.mark.parametrize(("text", "message"), [(None, "cannot be read"), ("", "no column 'id'"), ("a;b", "no column")])
 def test_a_file_that_is_no_table_of_runs(tmp_path, text, message):
     if text is not None:
