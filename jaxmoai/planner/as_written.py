@@ -76,7 +76,7 @@ class _Forecaster(Forecaster):
         made = {value for op in graph.ops for value in op.outputs}
 
         def in_use(counted: Iterable[Value]) -> np.ndarray:
-            others = {*graph.inputs, *made} - {fusion.base.get(value, value) for value in counted}
+            others = made - {fusion.base.get(value, value) for value in counted}
             return at_scale(fusion.timeline(graph.ops, graph.outputs, others.union(graph.inputs)), scale)
 
         pulled = set(local.cotangents.values())

@@ -15,8 +15,8 @@ from jaxmoai.planner.split import LocalRegion
 from jaxmoai.units import counted, format_bytes
 
 
-def describe(problem: Problem, ranked: Sequence[Estimate], params: Leaves, batch: Leaves) -> Plan:
-    best = ranked[0]
+def describe(ranked: Sequence[Estimate], params: Leaves, batch: Leaves) -> Plan:
+    best, problem = ranked[0], ranked[0].problem
     return Plan(
         cluster=problem.cluster,
         layout=best.layout,

@@ -43,7 +43,7 @@ class Traced:
         else:
             # Under a saved layout, what is recomputed is chosen again for this cluster's memory.
             ranked = [Search(problem).only(saved.layout)] if saved else Search(problem).run()
-        made = describe(ranked[0].problem, ranked, params, batch)
+        made = describe(ranked, params, batch)
         return replace(made, rivals=saved.rivals) if saved else made, ranked[0]
 
     def _problem(self, cluster: Cluster, pins: Pins, rolls: bool = True) -> Problem:
