@@ -101,10 +101,8 @@ class ProgressDisplay:
         self._summary = entry.get("summary", self._summary)
         if event == "step":
             self._show_step(entry)
-        elif event in _NEWS or event == "settings_changed":
-            print(sentence(entry), flush=True)
-        elif event in _TROUBLE:
-            print(sentence(entry), file=sys.stderr, flush=True)
+        elif text := sentence(entry):
+            print(text, file=sys.stderr if event in _TROUBLE else sys.stdout, flush=True)
 
     def _show_step(self, entry: Entry) -> None:
         step, figures = entry["step"], f"loss {entry['loss']:.4f}  {entry['tokens_per_s']:,.0f} tokens/s"
