@@ -1,5 +1,7 @@
 """The reference that every layout must match: the same steps under plain `jax.jit`. It shares no code with a job."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import optax
@@ -9,6 +11,8 @@ import jaxmoai
 # Plain descent shows a gradient's error as it is. The clip ties all leaves together, and the momentum adds state.
 DESCENT = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.5, momentum=0.5))
 TOLERANCE = 2e-4
+_NODE = jaxmoai.load_cluster("dgx-a100", nodes=1)
+ONE_A100 = replace(_NODE, node=replace(_NODE.node, devices=1))
 
 
 def steps_on_one_device(model, params, batch, optimizer=DESCENT, steps=1):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from one_device import DESCENT, assert_same_steps, checked_job, random_params, steps_on_one_device
+from one_device import DESCENT, ONE_A100, assert_same_steps, checked_job, random_params, steps_on_one_device
 from zoo import MLP, ZOO, layered, mlp
 
 import jaxmoai
@@ -17,8 +17,7 @@ from jaxmoai.planner.as_written import MOST_LAYERS
 from jaxmoai.planner.forecast import USABLE_MEMORY
 
 AS_WRITTEN = "as it is written, so its layers are not rolled"
-NODE = jaxmoai.load_cluster("dgx-a100", nodes=1)
-ONE = emulated(replace(NODE, node=replace(NODE.node, devices=1)))
+ONE = emulated(ONE_A100)
 
 
 def with_memory(nbytes):

@@ -5,11 +5,11 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 
 import jax
 import optax
 import pytest
+from one_device import ONE_A100
 
 import jaxmoai
 from benchmarks import one_gpu
@@ -68,11 +68,6 @@ def test_the_gpu_compiler_draws_no_whole_weight_and_sends_gradients_once():
     assert 0.5 * once < cost.collective_s["reduce-scatter"] < 1.5 * once
 
 
-def _gpus(count):
-    node = jaxmoai.load_cluster("dgx-a100", nodes=1)
-    return replace(node, node=replace(node.node, devices=count))
-
-
 def _written_bytes(compiled):
     """By the kernels of a program that has no loop."""
     entry = compiled.as_text().split("\nENTRY ")[1]
@@ -89,8 +84,8 @@ def test_one_gpus_kernels_write_no_more_than_under_plain_jit():
     """The square root takes the step through two passes, which is the harder case."""
     llama = jaxmoai.models.preset("llama-13b", layers=2, width=512, heads=4, hidden=1536, vocab=512, length=256)
     model = jaxmoai.Model(llama.init, lambda *arguments: jax.tree.leaves(llama.loss(*arguments))[0] ** 0.5)
-    batch, key, devices = llama.batch(4), jax.random.key(0), absent_devices(_gpus(1))
-    job = jaxmoai.parallelize(model, one_gpu.OPTIMIZER, batch, _gpus(1))
+    batch, key, devices = llama.batch(4), jax.random.key(0), absent_devices(ONE_A100)
+    job = jaxmoai.parallelize(model, one_gpu.OPTIMIZER, batch, ONE_A100)
     params = jax.eval_shape(model.init, key)
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.sharding.SingleDeviceSharding(devices[0])),

@@ -4,18 +4,17 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from one_device import ONE_A100
 
 import jaxmoai
 from jaxmoai.graph.ir import Value
 from jaxmoai.graph.trace import trace
 from jaxmoai.planner.fusion import Fusion
 
-A100 = jaxmoai.load_cluster("dgx-a100", nodes=1)
-ALONE = replace(A100, node=replace(A100.node, devices=1))
 SIDE = 8192
 
 
-def plan_of(rows, cluster=ALONE):
+def plan_of(rows, cluster=ONE_A100):
     def loss(weight, x, key):
         return jnp.square(x @ weight).sum().astype(jnp.float32)
 
@@ -24,13 +23,13 @@ def plan_of(rows, cluster=ALONE):
     return jaxmoai.parallelize(model, optax.sgd(1.0), batch, cluster).plan
 
 
-def share_of_the_sustained_rate(rows, cluster=ALONE):
+def share_of_the_sustained_rate(rows, cluster=ONE_A100):
     forecast = plan_of(rows, cluster).forecast
     return forecast.model_flops / forecast.time["products"] / cluster.device.flops("bfloat16")
 
 
 def test_a_large_product_nears_the_sustained_rate_and_a_small_one_idles_cores():
-    one_core = replace(ALONE, device=replace(ALONE.device, cores=1))
+    one_core = replace(ONE_A100, device=replace(ONE_A100.device, cores=1))
     assert 0.93 < share_of_the_sustained_rate(8192) < 1
     # Half a wave is 107 / 2 tiles of 256 x 128, beside 512 x 8192 results forward and 8192 x 8192 backward.
     lost = 1 + 107 / 2 * 256 * 128 * (1 / 512 + 1 / SIDE) / SIDE / 2
@@ -39,8 +38,8 @@ def test_a_large_product_nears_the_sustained_rate_and_a_small_one_idles_cores():
 
 def test_a_forecast_carries_its_devices_error_through_a_saved_plan(tmp_path):
     plan_of(512).save(tmp_path / "plan.json")
-    assert jaxmoai.load_plan(tmp_path / "plan.json").forecast.error == A100.device.forecast_error > 0
-    assert plan_of(512, replace(ALONE, device=replace(ALONE.device, forecast_error=None))).forecast.error is None
+    assert jaxmoai.load_plan(tmp_path / "plan.json").forecast.error == ONE_A100.device.forecast_error > 0
+    assert plan_of(512, replace(ONE_A100, device=replace(ONE_A100.device, forecast_error=None))).forecast.error is None
 
 
 @pytest.mark.parametrize(("platform", "is_stored"), [("cpu", True), ("cuda", False), ("rocm", False)])
